@@ -1,0 +1,50 @@
+"""Find the operation that made your NaN: which op, on which line, why, and what to change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nandebug.api import allow, check, check_array, name, record, watch
+    from nandebug.errors import GraphFileError, NonFiniteError, NonFiniteWarning, UncheckedWarning
+    from nandebug.graph import Graph, Node, load
+    from nandebug.render.tree import debugprint
+    from nandebug.report import Report
+
+__all__ = [
+    "Graph",
+    "GraphFileError",
+    "Node",
+    "NonFiniteError",
+    "NonFiniteWarning",
+    "Report",
+    "UncheckedWarning",
+    "allow",
+    "check",
+    "check_array",
+    "debugprint",
+    "load",
+    "name",
+    "record",
+    "watch",
+]
+
+# Loaded on first use: pytest imports this package in every run, and must not get NumPy with it.
+_HOMES = {
+    "api": ("allow", "check", "check_array", "name", "record", "watch"),
+    "errors": ("GraphFileError", "NonFiniteError", "NonFiniteWarning", "UncheckedWarning"),
+    "graph": ("Graph", "Node", "load"),
+    "render.tree": ("debugprint",),
+    "report": ("Report",),
+}
+
+
+def __getattr__(attribute: str) -> object:
+    for home, names in _HOMES.items():
+        if attribute in names:
+            globals()[attribute] = found = getattr(import_module(f"nandebug.{home}"), attribute)
+            return found
+    raise AttributeError(f"module 'nandebug' has no attribute {attribute!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

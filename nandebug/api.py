@@ -1,0 +1,148 @@
+"""The Python front doors. They connect recording, diagnosis and rendering."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Literal, TypeVar
+
+from nandebug.diagnose.causes import word
+from nandebug.diagnose.verdict import diagnose
+from nandebug.errors import NonFiniteError, NonFiniteWarning, UncheckedWarning
+from nandebug.frameworks.numpy.arrays import graph_of_array
+from nandebug.frameworks.numpy.session import Session, name_value
+from nandebug.graph import Graph, Node
+from nandebug.recording.frames import point_of
+from nandebug.recording.places import place_of
+from nandebug.recording.recorder import allowing
+from nandebug.report import Report
+
+Value = TypeVar("Value")
+
+
+class record:  # noqa: N801  It is used as a function.
+    """Record the block, keeping each node's test value. Never raises for a NaN.
+
+    with nandebug.record() as graph:
+        y = np.log(x)
+    """
+
+    def __enter__(self) -> Graph:
+        self._session = Session(keep_values=True, keep_history=True)
+        self._session.start()
+        return self._session.graph
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._session.stop(sys._getframe(1), error)
+
+
+class watch:  # noqa: N801  It is used as a function.
+    """Raise `NonFiniteError` at the end of the block if a NaN or Inf reached one of its results.
+
+    `save`: where to write the graph of a spoiled block. `infs=False` ignores an Inf that never becomes NaN.
+    `strict`: every NaN that an op makes counts, even a handled one. `action="warn"` warns and carries on.
+    """
+
+    def __init__(
+        self,
+        save: str | os.PathLike[str] | None = None,
+        infs: bool = True,
+        strict: bool = False,
+        action: Literal["raise", "warn"] = "raise",
+    ) -> None:
+        if action not in ("raise", "warn"):
+            raise ValueError(f"action must be 'raise' or 'warn', not {action!r}")
+        self._save = None if save is None else os.fspath(save)
+        self._infs, self._strict, self._action = infs, strict, action
+        self._open: list[Session] = []
+        self.graph = Graph()
+
+    @property
+    def report(self) -> Report:
+        """On the latest block."""
+        return check(self.graph, strict=self._strict, infs=self._infs)
+
+    def __enter__(self) -> "watch":
+        session = Session()
+        self.graph = session.graph
+        session.start()
+        self._open.append(session)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        session = self._open.pop()
+        self.graph = session.stop(sys._getframe(1), error)
+        if session.is_plainly_clean or isinstance(error, NonFiniteError):
+            return
+        report = self.report
+        if report.verdict == "unchecked" and error is None:
+            warnings.warn(f"nandebug could not check this block: {'; '.join(report.unchecked)}", UncheckedWarning, 2)
+        if report.verdict != "spoiled":
+            return
+        text = str(report) + self._saved()
+        # The program's own exception stands. One that is never shown cannot carry the diagnosis.
+        if error is not None and not isinstance(error, SystemExit | GeneratorExit):
+            error.add_note(f"\nnandebug: {text}")
+        elif error is not None or self._action == "warn":
+            warnings.warn(text, NonFiniteWarning, 2)
+        else:
+            raise NonFiniteError(text, report, self.graph)
+
+    def _saved(self) -> str:
+        if self._save is None:
+            return ""
+        try:
+            self.graph.save(self._save)
+        except OSError as error:
+            return f"\nThe graph could not be saved to {self._save}: {error.strerror}."
+        return f"\nThe graph is saved in {self._save}."
+
+
+@contextmanager
+def allow() -> Iterator[None]:
+    """NaN and Inf made in this block are deliberate, wherever they go afterwards."""
+    token = allowing.set(True)
+    try:
+        yield
+    finally:
+        allowing.reset(token)
+
+
+def name(value: Value, name: str) -> Value:
+    """Name the value's node, and return the value. Does nothing outside a recording."""
+    if not isinstance(name, str):
+        raise TypeError(f"name(value, name) takes the name as a string, not {type(name).__name__}")
+    name_value(value, name, sys._getframe(1))
+    return value
+
+
+def check(
+    graph: Graph, outputs: Iterable[Node | str] | Node | str | None = None, *, strict: bool = False, infs: bool = True
+) -> Report:
+    """Say whether a NaN or Inf reached a result, and where it began. `outputs` names the results, by node or name."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"check takes a graph from record() or load(), not {type(graph).__name__}; see check_array")
+    nodes = None
+    if outputs is not None:
+        items = [outputs] if isinstance(outputs, Node | str) else list(outputs)
+        if not all(isinstance(item, Node | str) for item in items):
+            raise TypeError('outputs takes nodes or their names, as in outputs=["loss"]')
+        nodes = [graph[item] if isinstance(item, str) else item for item in items]
+    return Report(diagnose(graph, nodes, strict=strict, infs=infs))
+
+
+def check_array(array: Any, name: str | None = None, *, infs: bool = True) -> None:
+    """Raise `NonFiniteError` naming the first NaN or Inf, in row-major order, of a dense or sparse array."""
+    frame = sys._getframe(1)
+    place = place_of(frame, point_of(frame))
+    graph = graph_of_array(array, name, place and place.site)
+    node = graph.nodes[0]
+    first = next((origin for origin in node.origins if infs or origin.kind == "nan"), None)
+    if first is None:
+        return
+    subject = f"`{name}`" if name else f"an array of shape {node.shape}"
+    position = f" at {list(first.index)}" if first.index else ""
+    message = f"{word(first)}{position} in {subject}, which has {node.nans:,} NaN and {node.infs:,} Inf"
+    raise NonFiniteError(message, check(graph, infs=infs), graph)

@@ -1,0 +1,43 @@
+"""The `nandebug` command. Each subcommand imports what it needs when it runs, so `--help` loads no NumPy."""
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from nandebug.cli.check import check
+from nandebug.cli.debugprint import debugprint
+from nandebug.cli.run import run
+from nandebug.errors import GraphFileError, UnsupportedPythonError
+
+BAD_USAGE = 2
+
+
+@click.group(commands=[run, debugprint, check], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="nandebug", prog_name="nandebug")
+def cli() -> None:
+    """Find the operation that made your NaN: which op, on which line, why, and what to change."""
+
+
+def main() -> NoReturn:
+    try:
+        status = cli.main(prog_name="nandebug", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = BAD_USAGE
+    except click.ClickException as error:
+        status = _refuse(error.format_message())
+    except (GraphFileError, UnsupportedPythonError) as error:
+        status = _refuse(str(error))
+    except OSError as error:
+        status = _refuse(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+    except click.Abort:
+        status = 130
+    sys.exit(status)
+
+
+def _refuse(message: str) -> int:
+    line = " ".join(message.split())
+    click.echo(f"nandebug: {''.join(c if c.isprintable() else ascii(c)[1:-1] for c in line)}", err=True)
+    return BAD_USAGE

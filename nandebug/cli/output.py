@@ -1,0 +1,46 @@
+"""Where a command's report goes, and the exit status that it stands for."""
+
+import json
+import os
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from nandebug.report import Report
+
+STATUS = {"clean": 0, "spoiled": 1, "unchecked": 3}
+
+
+def writable(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    """Checked before the work is done, and made absolute before the program can change directory."""
+    if path is None or str(path) == "-":
+        return path
+    if not path.parent.is_dir():
+        raise click.BadParameter(f"the folder {path.parent} does not exist")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise click.BadParameter(f"{path} cannot be written")
+    return path.absolute()
+
+
+OUTPUT_FILE: dict[str, Any] = {
+    "type": click.Path(dir_okay=False, readable=False, path_type=Path),
+    "callback": writable,
+    "metavar": "FILE",
+}
+json_option = click.option("--json", "json_file", help="Write the report as JSON to FILE.", **OUTPUT_FILE)
+strict_option = click.option("--strict", is_flag=True, help="Count every NaN that an op makes, even a handled one.")
+infs_option = click.option("--infs/--no-infs", default=True, help="Whether an Inf that never becomes NaN counts.")
+
+
+def show(report: "Report", stream: IO[str], before: str = "") -> None:
+    from nandebug.render import terminal
+
+    terminal.write(f"{before}{report.to_text(colour=terminal.has_colour(stream))}\n", stream)
+    stream.flush()
+
+
+def write_json(content: dict[str, Any], path: Path) -> None:
+    with click.open_file(path, "w", encoding="utf-8") as file:
+        file.write(json.dumps(content, indent=2, allow_nan=False) + "\n")

@@ -1,0 +1,175 @@
+"""`nandebug run`."""
+
+import _thread
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nandebug.cli import output
+from nandebug.cli.program import Program, exit_status, wait_for_threads
+from nandebug.errors import UnsupportedPythonError
+from nandebug.imports import AfterImport
+
+if TYPE_CHECKING:
+    from nandebug.frameworks.numpy.session import Session
+    from nandebug.graph import Graph, Origin, Result
+    from nandebug.report import Report
+
+EARLY_REPORT_SECONDS = 2.0
+_PYTHON = re.compile(r"python[\d.]*(\.exe)?")
+
+
+class _Stopped(BaseException):
+    """`--stop`. Not an `Exception`, so the program does not catch it by accident."""
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+@output.json_option
+@click.option("--save", help="Write the graph to FILE, with its test values.", **output.OUTPUT_FILE)
+@click.option("--stop", is_flag=True, help="End the program at the first finding.")
+@output.strict_option
+@output.infs_option
+@click.argument("words", metavar="(SCRIPT | -m MODULE) [ARGS...]", nargs=-1, type=click.UNPROCESSED)
+def run(json_file: Path | None, save: Path | None, stop: bool, strict: bool, infs: bool, words: tuple[str, ...]) -> int:
+    """Run a Python program, unchanged, and report the op that made its NaN or Inf.
+
+    The report goes to standard error. Exits 0 when clean, 1 when spoiled and 3 when unchecked, unless the program
+    itself fails, in which case its status stands.
+    """
+    program = _program(list(words))
+    for option, path in (("--json", json_file), ("--save", save)):
+        if path and (path.suffix == ".py" or path == Path(program.target).absolute()):
+            raise click.UsageError(f"{option} takes the file to write, and {path.name} looks like the program")
+    watcher = _Watcher(program.prepare(), keep_values=save is not None, stop=stop, strict=strict, infs=infs)
+    graph, status = watcher.watch(program)
+    if graph is None:
+        return status
+    report = watcher.report(graph)
+    if save:
+        graph.save(save)
+    if json_file:
+        output.write_json(report.to_dict(), json_file)
+    return status or output.STATUS[report.verdict]
+
+
+def _program(words: list[str]) -> Program:
+    if words and _PYTHON.fullmatch(Path(words[0]).name):
+        del words[0]
+    if words and words[0].startswith("-m"):
+        words[:1] = [words[0][2:]] if len(words[0]) > 2 else []
+        if not words:
+            raise click.UsageError("-m needs the name of a module")
+        return Program(words[0], True, words[1:])
+    if not words:
+        raise click.UsageError("name a script to run, or -m and a module")
+    if words[0].startswith("-"):
+        known = [name for option in run.params for name in (*option.opts, *option.secondary_opts) if name[0] == "-"]
+        raise click.UsageError(f"no such option: {words[0]}; the options are {', '.join(known)} and -m")
+    return Program(words[0], False, words[1:])
+
+
+class _Watcher:
+    def __init__(self, own_code: str, *, keep_values: bool, stop: bool, strict: bool, infs: bool) -> None:
+        self._own_code = own_code
+        self._keep_values, self._stop, self._strict, self._infs = keep_values, stop, strict, infs
+        self._stderr = sys.stderr
+        self._session: Session | None = None
+        self._unsupported: UnsupportedPythonError | None = None
+        self._found = self._ended = False
+        self._reported_early: str | None = None
+        self._printing = threading.Lock()
+
+    def watch(self, program: Program) -> "tuple[Graph | None, int]":
+        """The graph, which is None in a process that the program forked, and the program's exit status."""
+        process = os.getpid()
+        variables: dict[str, Any] = {}
+        error = None
+        # The program may set up its environment, such as the number of BLAS threads, before it imports NumPy.
+        waiting = AfterImport("numpy", lambda _: self._start())
+        try:
+            program.execute(variables)
+        except BaseException as raised:
+            error = raised
+        stopped = self._stop and self._found and isinstance(error, _Stopped | KeyboardInterrupt)
+        status = 0 if stopped else exit_status(error)
+        if not stopped:
+            with contextlib.suppress(KeyboardInterrupt):
+                wait_for_threads()
+        waiting.cancel()
+        with self._printing:
+            self._ended = True
+        if os.getpid() != process:
+            return None, status
+        if self._unsupported:
+            raise self._unsupported
+        if self._session is None:
+            from nandebug.graph import Graph
+
+            return Graph(), status
+        if stopped:
+            self._session.forget_unread()
+        kept = [value for name, value in variables.items() if not name.startswith("__")]
+        return self._session.stop(None, None if stopped else error, kept), status
+
+    def _start(self) -> None:
+        from nandebug.frameworks.numpy.session import Session
+        from nandebug.recording.frames import claim_for_user
+
+        claim_for_user(self._own_code)
+        self._session = Session(keep_values=self._keep_values, everywhere=True, on_event=self._hear)
+        try:
+            self._session.start()
+        except UnsupportedPythonError as error:
+            self._unsupported = error
+            raise _Stopped from error
+
+    def _hear(self, event: "Origin | Result") -> None:
+        from nandebug.diagnose.verdict import breaks_strict, spoils
+        from nandebug.graph import Origin
+
+        if self._found or self._session is None:
+            return
+        if isinstance(event, Origin):
+            self._found = self._strict and breaks_strict(event)
+        else:
+            self._found = any(spoils(origin, event, self._infs) for origin in event.node.origins)
+        if self._found and not self._stop:
+            # Not a `threading.Thread`, which the program could see or wait for.
+            _thread.start_new_thread(self._report_early, (self._session,))
+        elif self._found:
+            self._session.after_this_op(self._halt)
+
+    def _halt(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            raise _Stopped
+        _thread.interrupt_main()
+
+    def _report_early(self, session: "Session") -> None:
+        time.sleep(EARLY_REPORT_SECONDS)
+        with self._printing:
+            if not self._ended and (report := self._check(session.certain_so_far())).verdict == "spoiled":
+                self._reported_early = str(report)
+                output.show(report, self._stderr, "\nnandebug, while the program goes on: ")
+
+    def _check(self, graph: "Graph") -> "Report":
+        from nandebug.diagnose.verdict import diagnose
+        from nandebug.report import Report
+
+        return Report(diagnose(graph, strict=self._strict, infs=self._infs))
+
+    def report(self, graph: "Graph") -> "Report":
+        report = self._check(graph)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        if str(report) == self._reported_early:
+            click.echo("nandebug: spoiled, as reported above.", self._stderr)
+        else:
+            output.show(report, self._stderr, "\n" * (report.verdict == "spoiled") + "nandebug: ")
+        return report

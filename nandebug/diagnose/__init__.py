@@ -1,0 +1,1 @@
+"""Reading a graph: which origins matter, and why they happened."""

@@ -1,0 +1,148 @@
+"""One step further back: how an operand came to be zero, or just outside a domain, where the graph shows it."""
+
+import math
+from collections.abc import Iterator
+
+from nandebug.diagnose import numbers
+from nandebug.graph import Evidence, Node, Origin, ops
+from nandebug.graph.values import limits
+
+Background = tuple[str, str]  # a slug, and a sentence
+
+_NEEDS_NONZERO = {"zero_over_zero": -1, "divide_by_zero": -1, "log_of_zero": 0}
+# These are zero only if what went into them is.
+_KEEPS_ZERO = (ops.MOVES - {"where", "setitem", "update", "pad", "tril", "triu"}) | {"sum", "mean", "sqrt", "absolute"}
+_ROUNDING = 64  # times a type's eps
+
+
+def background(origin: Origin, slug: str) -> Background | None:
+    if slug in _NEEDS_NONZERO and origin.evidence:
+        power = origin.node.op in ops.POWERS
+        zero = _operand(origin, origin.evidence[0 if power else _NEEDS_NONZERO[slug]])
+        return zero and (_saturation(zero) or _underflow(zero) or _no_spread(zero))
+    if slug in ("sqrt_of_negative", "log_of_negative", "fractional_power_of_negative") and origin.evidence:
+        return _cancellation(origin, origin.evidence[0])
+    if slug == "outside_domain" and origin.evidence:
+        return _rounding(origin, origin.evidence[0])
+    if slug == "pole" and origin.evidence and (operand := _operand(origin, origin.evidence[0])):
+        return _saturation(operand)
+    return None
+
+
+def masked_row(origin: Origin) -> bool:
+    """-Inf less its row's maximum, or 0 / 0 from the exponentials of such a row."""
+    if len(origin.evidence) != 2 or (right := _operand(origin, origin.evidence[1])) is None:
+        return False
+    made_by = _through_moves(right)
+    if origin.node.op == "subtract":
+        return made_by.op in ("max", "nanmax") and all("-inf" in item.traits for item in origin.evidence)
+    if origin.node.op != "divide" or made_by.op != "sum" or "all_zero" not in origin.evidence[1].traits:
+        return False
+    summed = _through_moves(made_by.operands[0]) if made_by.operands else made_by
+    return summed.op == "exp" and any(operand.infs and not _could_underflow(summed) for operand in summed.operands)
+
+
+def _operand(origin: Origin, item: Evidence) -> Node | None:
+    operands = origin.node.operands
+    return (
+        None if origin.node.cut or item.position is None or item.position >= len(operands) else operands[item.position]
+    )
+
+
+def _through_moves(node: Node, passing: frozenset[str] = ops.MOVES) -> Node:
+    for _ in range(8):
+        if node.op not in passing or node.cut or not node.operands:
+            break
+        node = node.operands[0]
+    return node
+
+
+def _at(node: Node) -> str:
+    return f" at line {node.site.line}" if node.site else ""
+
+
+def _variables(node: Node) -> list[Node]:
+    return [] if node.cut else [operand for operand in node.operands if operand.op != "constant"]
+
+
+def _is_sigmoid(node: Node) -> bool:
+    if node.op in ("expit", "tanh"):
+        return True
+    below = _variables(node)[-1:] if node.op in ops.DIVISIONS else []
+    return any(total.op == "add" and [term.op for term in _variables(total)] == ["exp"] for total in below)
+
+
+def _saturation(zero: Node) -> Background | None:
+    node = _through_moves(zero)
+    if node.op == "subtract" and len(inner := _variables(node)) == 1:
+        node = _through_moves(inner[0])
+    if not _is_sigmoid(node):
+        return None
+    name = "tanh" if node.op == "tanh" else "sigmoid"
+    return "saturation", f"The {name}{_at(node)} saturated: in {node.dtype} it rounded to exactly its limit."
+
+
+def _could_underflow(exp: Node) -> bool:
+    found = limits(exp.dtype)
+    return bool(found) and any((operand.norm or 0) > -math.log(float(found.tiny) or 1e-308) for operand in exp.operands)
+
+
+def _factors(node: Node, levels: int) -> Iterator[Node]:
+    """The values that would make this one zero if they were."""
+    node = _through_moves(node, _KEEPS_ZERO)
+    yield node
+    if levels and node.op in ops.PRODUCTS | ops.CONTRACTIONS | {"divide"}:
+        for factor in _variables(node)[: 1 if node.op == "divide" else None]:
+            yield from _factors(factor, levels - 1)
+
+
+def _underflow(zero: Node) -> Background | None:
+    factors = list(_factors(zero, 4))
+    for node in factors:
+        if node.op in ("exp", "exp2") and _could_underflow(node) and not any(each.infs for each in node.operands):
+            doubt = "" if node is factors[0] else " probably"
+            return "underflow", f"The zero{doubt} comes from exp{_at(node)}, which underflowed {node.dtype}."
+    first = factors[0]
+    source = _variables(first)[:1]
+    if "prod" in first.op and source and source[0].size > 30 and 0 < (source[0].norm or 0) < math.sqrt(source[0].size):
+        return (
+            "underflow",
+            f"The zero probably comes from {first.op}{_at(first)}: many small factors underflow {first.dtype}.",
+        )
+    again = [node for node in factors[1:] if node.site is first.site and node.op == first.op]
+    small = [node for node in factors if node.norm and node.norm < math.sqrt(node.size)]
+    if first.op in ops.PRODUCTS | ops.CONTRACTIONS and again and small:
+        return (
+            "underflow",
+            f"The zero probably comes from the product{_at(first)}, which shrinks on each pass until it underflows.",
+        )
+    return None
+
+
+def _no_spread(zero: Node) -> Background | None:
+    node = _through_moves(zero, _KEEPS_ZERO - {"sum", "mean"})
+    if node.op not in ops.VARIANCES | {"ptp"}:
+        return None
+    return "constant_column", f"The zero is the {node.op}{_at(node)}, of values that never vary."
+
+
+def _cancellation(origin: Origin, item: Evidence) -> Background | None:
+    operand, value = _operand(origin, item), numbers.magnitude(item)
+    if operand is None or value is None:
+        return None
+    node = _through_moves(operand)
+    found = limits(node.dtype)
+    if node.op not in ops.SUMS | ops.CONTRACTIONS or node.cut or not found:
+        return None
+    scale = max((term.norm / math.sqrt(term.size) for term in node.operands if term.norm and term.size), default=0)
+    if value > _ROUNDING * float(found.eps) * scale:
+        return None
+    terms = f"terms of about {numbers.spell(str(scale))}"
+    return "cancellation", f"That is rounding error: {terms} cancelled in the {node.op}{_at(node)}."
+
+
+def _rounding(origin: Origin, item: Evidence) -> Background | None:
+    value, found = numbers.magnitude(item), limits(origin.node.dtype)
+    if value is None or not found or abs(value - 1) > _ROUNDING * float(found.eps):
+        return None
+    return "rounding", f"That is rounding error: it is {abs(value - 1):.1e} from the edge."

@@ -1,0 +1,63 @@
+"""What to change, for each cause. Each says whether it changes the maths."""
+
+_SAME = "The maths is the same."
+_CHANGES = "This changes the maths"
+
+FIXES = {
+    "overflow": f"compute in a wider type, or scale the values down first and back up afterwards. {_SAME}",
+    "overflow_in_exp": "stay in log space: subtract the maximum before exp in a softmax, use np.logaddexp(0, x) for "
+    f"log(1 + exp(x)), and scipy.special.logsumexp for log(sum(exp(x))). {_SAME}",
+    "overflow_in_det": f"use np.linalg.slogdet, and keep the logarithm. {_SAME}",
+    "overflow_in_gamma": f"use scipy.special.gammaln, and subtract logarithms in place of dividing. {_SAME}",
+    "overflow_in_product": f"sum logarithms in place of multiplying. {_SAME}",
+    "divergence": "the values grew on every pass, so a wider type would only delay this: lower the step size, or "
+    f"normalise the state on each pass. {_CHANGES}.",
+    "narrowing_cast": f"keep the wider type, or scale the values into range before the cast. {_SAME}",
+    "divide_by_zero": "decide what a zero divisor should give: np.divide(a, b, out=np.zeros_like(a), where=b != 0). "
+    f"{_CHANGES} only where the divisor is 0.",
+    "zero_over_zero": "decide what 0 / 0 should give: np.divide(a, b, out=np.zeros_like(a), where=b != 0). "
+    f"{_CHANGES} only where the divisor is 0.",
+    "remainder_by_zero": f"skip the zero divisors, with where=b != 0 and an out array. {_CHANGES} only there.",
+    "zero_times_inf": "leave out the terms whose weight is 0: scipy.special.xlogy(p, q) for p × log(q), or "
+    f"np.where(w == 0, 0, x) before the product. {_CHANGES} only by defining 0 × Inf as 0.",
+    "inf_minus_inf": f"keep the Inf out of the sum: select with np.isfinite first. {_CHANGES}.",
+    "inf_over_inf": f"divide both sides by their common scale first, or subtract their logarithms. {_SAME}",
+    "periodic_of_inf": f"keep the Inf out: select with np.isfinite first. {_CHANGES}.",
+    "inf_operand": f"keep the Inf out: select with np.isfinite first. {_CHANGES}.",
+    "log_of_zero": "where the term is p × log(p), use scipy.special.xlogy, which keeps the maths. Otherwise put a "
+    "floor under the argument, as in np.log(np.maximum(x, 1e-12)), which changes the maths near 0.",
+    "log_of_negative": "find out why the argument is negative. If it may be, take np.log(np.maximum(x, 1e-12)). "
+    f"{_CHANGES} below the floor.",
+    "sqrt_of_negative": "find out why the argument is negative. If it may be, take np.sqrt(np.maximum(x, 0)). "
+    f"{_CHANGES} below 0.",
+    "fractional_power_of_negative": "find out why the base is negative. If it may be, take np.maximum(x, 0) ** p, or "
+    f"np.sign(x) * np.abs(x) ** p. {_CHANGES} below 0.",
+    "outside_domain": f"find out why the argument is out of range. If it may be, np.clip it. {_CHANGES} out there.",
+    "pole": f"keep the argument off the pole, as in np.clip(p, 1e-12, 1 - 1e-12). {_CHANGES} at the ends.",
+    "empty_reduction": "handle the empty case first, as in `x.mean(axis=0) if len(x) else previous`. "
+    f"{_CHANGES} only where there is no data.",
+    "too_few_samples": f"skip or merge groups that are this small, or pass ddof=0. {_CHANGES}.",
+    "fully_masked_row": "leave out rows with nothing to attend to, or mask with np.finfo(dtype).min and zero those "
+    f"rows afterwards. {_CHANGES} only for those rows.",
+    "nan_in_input": "mend the data where it is loaded, or drop or fill the gaps: x[~np.isnan(x)], np.nanmean. "
+    f"{_CHANGES} only by leaving out the gaps.",
+    "inf_in_input": f"mend the data where it is loaded, or select with np.isfinite. {_CHANGES} only by leaving it out.",
+    "missing_value": "check that the labels line up, then drop or fill the gaps with dropna or fillna. "
+    f"{_CHANGES} only at the gaps.",
+    "constant": f"overwrite or skip these elements before they are used. {_CHANGES} only for them.",
+    "uninitialized_memory": "write every element before it is read, or start from np.zeros. The maths is the same "
+    "for the elements that were written.",
+    "unseen_code": "read what this function's documentation says about NaN and Inf, and check its arguments against "
+    "that. Whether the maths changes depends on what you find.",
+    "unknown": "check these operand values against what the function's documentation allows. Whether the maths "
+    "changes depends on what you find.",
+    # For what lies one step further back.
+    "underflow": "stay in log space: sum logarithms, and normalise with scipy.special.logsumexp, or rescale on each "
+    f"pass. {_SAME}",
+    "saturation": "work from the value before the sigmoid: log(p) is -np.logaddexp(0, -z), and log(1 - p) is "
+    f"-np.logaddexp(0, z). {_SAME}",
+    "cancellation": f"clamp the rounding error with np.maximum(x, 0), or subtract before squaring. {_SAME}",
+    "rounding": f"clamp the rounding error with np.clip(x, -1, 1). {_SAME}",
+    "constant_column": "drop what never varies, or divide it by 1: np.where(spread > 0, spread, 1). "
+    f"{_CHANGES} only for those values.",
+}

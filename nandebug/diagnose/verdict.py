@@ -1,0 +1,104 @@
+"""Which origins are findings and which are harmless. docs/verdict.md has the rules."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from nandebug.graph import Graph, Node, Origin, Result
+
+Verdict = Literal["clean", "spoiled", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    nan: Origin | None
+    inf: Origin | None  # the Inf that caused the NaN, or that reached the result itself
+    result: Result | None  # None under `strict`, for a NaN that reached none
+
+    @property
+    def chain(self) -> list[Origin]:
+        """In the order in which they happened."""
+        return [origin for origin in (self.inf, self.nan) if origin]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Verdict
+    findings: list[Finding]
+    first_nan: Origin | None
+    harmless: list[Origin]
+    unchecked: list[str]
+    ops: int
+
+
+def spoils(origin: Origin, result: Result, infs: bool) -> bool:
+    node = result.node
+    if origin.allowed or (origin.expected and result.how != "named") or (origin.kind == "inf" and not infs):
+        return False
+    if origin.kind == "inf" and origin.source == "constant":
+        return node.spread > 0 and node.size == 1
+    return result.how != "unread" or node.spread > 0 or origin.source in ("computed", "library")
+
+
+def breaks_strict(origin: Origin) -> bool:
+    return origin.kind == "nan" and origin.source == "computed" and not origin.allowed
+
+
+def diagnose(
+    graph: Graph, outputs: Iterable[Node] | None = None, *, strict: bool = False, infs: bool = True
+) -> Diagnosis:
+    results = graph.results if outputs is None else [Result(node, "named", node.site) for node in outputs]
+    origins = graph.origins
+    findings = _findings(results, infs)
+    if strict:
+        for origin in filter(breaks_strict, origins):
+            findings.setdefault(origin.key, Finding(origin, origin.inf, None))
+    causes = {finding.inf.key for finding in findings.values() if finding.nan and finding.inf}
+    found = [finding for key, finding in findings.items() if key not in causes]
+
+    blamed = {origin.key for finding in found for origin in finding.chain}
+    blamed_lines = {_line(origin) for finding in found for origin in finding.chain}
+    shown = [origin for origin in origins if origin.key in blamed or _worth_listing(origin)]
+    harmless: dict[object, Origin] = {}
+    for origin in shown:
+        if origin.key not in blamed and _line(origin) not in blamed_lines:
+            harmless.setdefault(_line(origin), origin)
+    first_nan = next((origin for origin in shown if origin.kind == "nan"), None)
+
+    unchecked = graph.unchecked if graph.ops else ["no NumPy op ran, so nothing was recorded", *graph.unchecked]
+    verdict: Verdict = "spoiled" if found else "clean" if graph.ops and graph.complete else "unchecked"
+    return Diagnosis(verdict, found, first_nan, list(harmless.values()), list(unchecked), graph.ops)
+
+
+def _findings(results: list[Result], infs: bool) -> dict[object, Finding]:
+    """The last result first; for each op, the earliest of its origins that spoils anything."""
+    findings: dict[object, Finding] = {}
+    for result in reversed(results):
+        for origin in sorted(result.node.origins, key=_rank):
+            if spoils(origin, result, infs):
+                known = findings.get(origin.key)
+                if known is None or origin.node.id < known.chain[-1].node.id:
+                    nan, inf = (origin, origin.inf) if origin.kind == "nan" else (None, origin)
+                    findings[origin.key] = Finding(nan, inf, result)
+    return findings
+
+
+def _rank(origin: Origin) -> tuple[bool, int]:
+    return origin.kind != "nan", origin.node.id
+
+
+def _line(origin: Origin) -> object:
+    """A library call is one thing to its caller, however many ops in it made a NaN."""
+    site = origin.node.site
+    return (site.file, site.line, site.start, site.end, origin.kind) if site else origin.key
+
+
+def _worth_listing(origin: Origin) -> bool:
+    """Not leftover memory, nor a marker or a bound that a library kept to itself."""
+    site = origin.node.site
+    if origin.source == "uninitialized":
+        return False
+    if site is None or site.library is None or origin.source == "computed":
+        return True
+    dropped = origin.dropped_by and origin.dropped_by[1]
+    return origin.kind == "nan" and dropped is not None and (dropped.file, dropped.line) != (site.file, site.line)

@@ -1,0 +1,32 @@
+"""The exceptions and warnings that users see."""
+
+from typing import Any
+
+
+class NonFiniteError(FloatingPointError):
+    """A NaN or Inf reached a result. `report` is the `Report`, and `graph` the `Graph` that it was read from."""
+
+    def __init__(self, message: str, report: Any = None, graph: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+        self.graph = graph
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        # A worker process sends its exception home pickled, and a graph is too deep for pickle.
+        return type(self), self.args
+
+
+class NonFiniteWarning(RuntimeWarning):
+    """What `watch(action="warn")` gives in place of `NonFiniteError`."""
+
+
+class UncheckedWarning(UserWarning):
+    """A watched block did work that could not be seen."""
+
+
+class GraphFileError(ValueError):
+    """A file is not a graph that this version can open."""
+
+
+class UnsupportedPythonError(RuntimeError):
+    """This interpreter does not lay out its objects in the way that the NumPy hooks need."""

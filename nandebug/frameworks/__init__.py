@@ -1,0 +1,1 @@
+"""One adapter for each framework: the only code that hooks it."""

@@ -1,0 +1,180 @@
+"""Which node each of the program's live values is, without keeping any array alive."""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nandebug.frameworks.numpy.shadow import Shadow, lines_up
+from nandebug.frameworks.numpy.values import SORTS, SPARSE, plain
+from nandebug.graph import Node
+from nandebug.graph.values import Array
+from nandebug.recording.blame import Blame, Taint
+from nandebug.recording.places import Place
+
+STALE: Any = object()
+_MIN_SWEEP = 512
+_MIN_SHADOW_SWEEP_BYTES = 1 << 23
+
+
+class Entry(weakref.ref[Any]):
+    """An array or a sparse matrix.
+
+    It has no callback, since Ctrl-C is lost when it falls in one. Ids are reused, so a look-up checks the referent.
+    A root is the array that owns a block of memory. `node` holds while `basis` is the root's `state`.
+    """
+
+    __slots__ = ("basis", "born", "node", "root", "shadow", "state")
+
+    node: Node
+    root: "Entry | None"  # None for a root
+    basis: Node | None
+    # Of a root only:
+    state: Node | None  # the latest node for the whole block, where there is one
+    shadow: Shadow | None
+    born: tuple[str, Place] | None  # allocated by `empty` or `zeros`, for anyone to fill
+
+
+class Held:
+    """A scalar. These cannot be weakly referenced, and holding one changes nothing."""
+
+    __slots__ = ("blame", "node", "value")
+    root = None
+
+    def __init__(self, value: Any, node: Node, blame: Blame | None = None) -> None:
+        self.value = value
+        self.node = node
+        self.blame = blame
+
+    def __call__(self) -> Any:
+        # One reference is ours and one the call's.
+        return self.value if sys.getrefcount(self.value) > 2 else None
+
+
+def root_of(value: Any) -> Any:
+    """The array that owns the value's memory, or the value itself if it reads that memory as another type."""
+    root = owner = value.data if SORTS[type(value)] is SPARSE else value
+    while (owner := _owner(owner)) is not None:
+        if isinstance(owner, np.ndarray):
+            root = owner
+    return root if root is value or lines_up(plain(value), plain(root)) else value
+
+
+def _owner(holder: Any) -> Any:
+    if isinstance(holder, np.ndarray):
+        return holder.base
+    if isinstance(holder, memoryview):
+        return holder.obj
+    # `as_strided` keeps the array on a plain object in between.
+    return getattr(holder, "__dict__", {}).get("base")
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.arrays: dict[int, Entry] = {}
+        self.scalars: dict[int, Held] = {}
+        self._array_limit = self._scalar_limit = _MIN_SWEEP
+        self._shadowed: list[Entry] = []
+        self._shadow_allowance = _MIN_SHADOW_SWEEP_BYTES
+
+    def find(self, value: Any) -> Entry | None:
+        entry = self.arrays.get(id(value))
+        return entry if entry is not None and entry() is value else None
+
+    def new_root(self, array: Any, node: Node | None) -> Entry:
+        entry = self.arrays[id(array)] = Entry(array)
+        entry.root = entry.shadow = entry.born = None
+        entry.state = node
+        if node is None:
+            entry.basis = STALE
+        else:
+            entry.node = entry.basis = node
+        if len(self.arrays) > self._array_limit:
+            self._sweep_arrays()
+        return entry
+
+    def entry_for(self, value: Any) -> Entry:
+        """The value's entry, made if need be, in which case it has no node yet."""
+        entry = self.find(value)
+        if entry is not None and SORTS[type(value)] is not SPARSE:
+            return entry
+        owner = root_of(value)
+        if owner is value:
+            return entry or self.new_root(value, None)
+        root = self.find(owner) or self.new_root(owner, None)
+        if entry is None or entry.root is not root:
+            entry = self.arrays[id(value)] = Entry(value)
+            entry.root, entry.basis = root, STALE
+            if len(self.arrays) > self._array_limit:
+                self._sweep_arrays()
+        return entry
+
+    def hold(self, scalar: Any, node: Node, blame: Blame | None = None) -> Held:
+        held = self.scalars[id(scalar)] = Held(scalar, node, blame)
+        if len(self.scalars) > self._scalar_limit:
+            self.scalars = {key: each for key, each in self.scalars.items() if each() is not None}
+            self._scalar_limit = 2 * len(self.scalars) + _MIN_SWEEP
+        return held
+
+    def store(self, entry: Entry, array: Array, taint: Taint | None, positions: Array | None = None) -> None:
+        """Note the labels of elements that were just written."""
+        root = entry.root or entry
+        if root.shadow is None:
+            if taint is None:
+                return
+            root.shadow = self._new_shadow(root)
+        root.shadow.store(array, taint, positions)
+        if not root.shadow.blames:
+            root.shadow = None
+
+    def holders_among(self, objects: Iterable[Any]) -> list[Entry | Held]:
+        found: list[Entry | Held | None] = []
+        for item in objects:
+            if SORTS[type(item)] in (0, SPARSE):
+                known = self.find(item) or self.find(root_of(item))
+                found.append(known if known is not None and hasattr(known, "node") else None)
+            else:
+                found.append(self.scalars.get(id(item)))
+        return [holder for holder in found if holder is not None]
+
+    def forget(self, array: Any) -> None:
+        if self.find(array):
+            del self.arrays[id(array)]
+
+    def _sweep_arrays(self) -> None:
+        self.arrays = {key: entry for key, entry in self.arrays.items() if entry() is not None}
+        self._array_limit = 2 * len(self.arrays) + _MIN_SWEEP
+
+    def _new_shadow(self, root: Entry) -> Shadow:
+        if self._shadow_allowance < 0:
+            for entry in self._shadowed:
+                if entry() is None:
+                    entry.shadow = None
+            self._shadowed = list({id(entry): entry for entry in self._shadowed if entry.shadow}.values())
+            live = sum(entry.shadow.nbytes + 4096 for entry in self._shadowed if entry.shadow)
+            self._shadow_allowance = live + _MIN_SHADOW_SWEEP_BYTES
+        shadow = Shadow(plain(root()))
+        self._shadow_allowance -= shadow.nbytes + 4096
+        self._shadowed.append(root)
+        return shadow
+
+
+def covers(entry: Entry, array: Array) -> bool:
+    """Whether this view has every element of its block."""
+    if entry.root is None:
+        return True
+    owner = plain(entry.root())
+    return array.size == owner.size and array.dtype == owner.dtype and (0 not in array.strides or array.flags.forc)
+
+
+def settle(entry: Entry, node: Node, whole: bool) -> None:
+    """Make `node` the value's node, and that of its block if it is the `whole` of it."""
+    root = entry.root or entry
+    if whole:
+        root.state = node
+    entry.node, entry.basis = node, root.state

@@ -1,0 +1,353 @@
+"""Turning the calls that the hooks catch into nodes."""
+
+import cmath
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nandebug.frameworks.numpy.arguments import Arguments, Escaped, Saved
+from nandebug.frameworks.numpy.calls import Action, Call
+from nandebug.frameworks.numpy.inputs import Holder, Inputs, misfits
+from nandebug.frameworks.numpy.memory import Entry, Memory, covers, settle
+from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SORTS, SPARSE, elements_of, plain
+from nandebug.graph import Node, ops
+from nandebug.recording import tracer
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
+from nandebug.recording.flow import Elements, Flow, trailing
+from nandebug.recording.ledger import Ledger
+from nandebug.recording.placement import left_by_block
+from nandebug.recording.places import Place
+from nandebug.recording.recorder import Recorder
+from nandebug.recording.scan import INF, NAN, SCANNERS, UNMEASURED, scan
+
+_ndarray = np.ndarray
+_SMALL_VIEW = 4096
+_MANY = 64
+_NOTHING_SAVED: Saved = {}
+
+
+class Observer:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.closed = False
+        self.lock = threading.RLock()
+        self.memory = Memory()
+        self.inputs = Inputs(recorder, self.memory)
+        self.ledger = self.inputs.ledger = Ledger(recorder, self.inputs)
+        self.escaped: Escaped = {}
+        self.after_op: Callable[[], None] | None = None
+
+    def arrive(self, place: Place | None, frame: FrameType | None) -> None:
+        self.inputs.place, self.inputs.frame = place, frame
+        if self.ledger.attentive and place and frame:
+            self.ledger.step(place, frame)
+
+    def holders(self, call: Call) -> list[Holder]:
+        values, arrays = call.values, self.memory.arrays
+        if len(values) > _MANY:
+            # A long list of numbers from elsewhere is data, and not a node for each.
+            scalars = self.memory.scalars
+            values = call.values = [v for v in values if SORTS[type(v)] is not SCALAR or id(v) in scalars]
+        trusting = not self.recorder.keeps_values
+        holders: list[Holder] = []
+        for value in values:
+            entry = arrays.get(id(value))
+            if trusting and entry and entry() is value and type(value) is _ndarray:
+                if entry.basis is (entry.root or entry).state:
+                    holders.append(entry)
+                    continue
+            lazily = call.op.name in ops.MOVES and call.op.name != "astype"
+            holders.append(self.inputs.holder(value, lazily=lazily or any(value is t for t in call.targets)))
+        return holders
+
+    def returned(self, call: Call, result: Any) -> None:
+        """A call that wrote none of its arguments has returned."""
+        self.arrive(call.place, call.frame)
+        action = call.op.action
+        if action is Action.ALLOCATE:
+            if type(result) is _ndarray:
+                self.memory.new_root(result, None).born = call.op.name, call.place
+                self.recorder.ops += 1
+            return
+        holders = self.holders(call)
+        if action is Action.LEAVE:
+            self._left(call, holders, result)
+            return
+        if not self._add_clean(call, holders, result):
+            self.add(call, holders, result)
+
+    def _add_clean(self, call: Call, holders: list[Holder], result: Any) -> bool:
+        """The common case: clean operands, and one new clean array or scalar."""
+        cls = type(result)
+        if cls is _ndarray:
+            if result.base is not None or self.memory.find(result):
+                return False
+            scanner = SCANNERS[result.dtype.type]
+            norm = scanner and scanner(result)
+        elif cls is np.float64 or cls is np.float32:
+            norm = float.__abs__(result) if cls is np.float64 else scan(np.asarray(result))
+            norm = norm if norm is not None and norm < np.inf else None
+        else:
+            return False
+        operands = tuple([holder.node for holder in holders])
+        if norm is None or (self.ledger.attentive and any(operand.origins for operand in operands)):
+            return False
+        recorder, site = self.recorder, call.place.site
+        node = recorder.add(call.op.name, operands, result.shape, result.dtype, site)
+        recorder.count_op(site, operands)
+        node.seconds = call.seconds
+        if norm >= 0:
+            node.norm = norm
+        if recorder.keeps_values:
+            self.inputs.keep(node, result)
+        if cls is _ndarray:
+            self.memory.new_root(result, node)
+        else:
+            self.memory.hold(result, node)
+        return True
+
+    def add(self, call: Call, holders: list[Holder], result: Any) -> None:
+        several = isinstance(result, tuple | list)
+        outputs = list(enumerate(result)) if several else [(None, result)]
+        outputs = [(i, value) for i, value in outputs if SORTS[type(value)] <= INT or type(value) is bool]
+        new = [(i, value) for i, value in outputs if not self._is_operand(call, value)]
+        bad = [self._is_bad(value, holders) for _, value in new]
+        tainted = [holder for holder in holders if holder.node.origins]
+        if outputs and not new:
+            # As `asarray` of an array does. A library may be about to hand it to compiled code.
+            if tainted and not call.place.direct:
+                self.ledger.touch(tainted, call.place, call.frame)
+            return
+        moved = [self._already_labelled(call, holders, value) if tainted or any(bad) else None for _, value in new]
+        arguments = None
+        if (tainted or any(bad)) and None in moved:
+            arguments = self.arguments(call, holders, _NOTHING_SAVED, any(bad))
+            moved = [self._already_labelled(call, holders, value) for _, value in new]
+        operands = (*(holder.node for holder in holders), *(arguments.extra_nodes if arguments else ()))
+        self.recorder.count_op(call.place.site, operands)
+        self.read(call, holders, consumes=not any(isinstance(value, bool | np.bool_) for _, value in new))
+        for (position, value), taint, is_bad in zip(new, moved, bad, strict=True):
+            node = self.inputs.node(call.op.name, operands, value, call.place.site)
+            node.seconds = call.seconds / len(new)
+            if position is not None:
+                node.output = position
+            elements = elements_of(value)
+            if node.dtype is not None and taint is not None:
+                flow = Flow([], trailing(len(node.shape)), moved=taint)
+                tracer.trace(self.recorder, node, elements, flow, "input", garbles=False)
+            elif node.dtype is not None and arguments is not None:
+                self.trace(call, arguments, node, elements, arguments.flow(node.shape))
+            elif is_bad is None:
+                node.nans = node.infs = None
+            elif elements.values.size <= _SMALL_VIEW or not self._shares_known_memory(value):
+                self.measure(node, elements)
+            if node.dtype is None and elements.values.dtype == object:
+                self._note_escape(holders, call.place)
+            if call.op.name not in ops.TESTS:
+                tracer.note_drops(node, operands)
+            self._place(call, holders, node, value, elements)
+
+    def _is_operand(self, call: Call, value: Any) -> bool:
+        return SORTS[type(value)] in (ARRAY, SPARSE) and any(value is operand for operand in call.values)
+
+    def _shares_known_memory(self, value: Any) -> bool:
+        if SORTS[type(value)] not in (ARRAY, SPARSE):
+            return False
+        root = self.memory.entry_for(value).root
+        return root is not None and root.state is not None
+
+    def _is_bad(self, value: Any, holders: list[Holder]) -> bool | None:
+        """None for a large view of an array that was not scanned."""
+        if type(value) in (int, bool):
+            return False
+        array = plain(value)
+        if array.size > _SMALL_VIEW and self._shares_known_memory(value):
+            root = self.memory.entry_for(value).root
+            if root is not None and root.shadow is None and root.state is not None:
+                return None if root.state.nans is None else False
+        return scan(array) is None
+
+    def measure(self, node: Node, elements: Elements) -> None:
+        norm = scan(elements.values)
+        if norm is not None and norm != UNMEASURED:
+            node.norm = norm
+        if elements.hidden is not None and elements.coords is None:
+            node.stored = int(np.count_nonzero(~elements.hidden))
+
+    def _already_labelled(self, call: Call, holders: list[Holder], value: Any) -> Taint | None:
+        """The labels of a view, or of an indexed part, found in time for its own size and not its source's."""
+        if type(value) in (int, bool):
+            return None
+        elements = elements_of(value)
+        kinds = tracer.visible_kinds(elements)
+        entry = self.memory.entry_for(value) if SORTS[type(value)] in (ARRAY, SPARSE) else None
+        if entry is not None and any((holder.root or holder) is entry.root for holder in holders):
+            taint = self.inputs.labels(entry, elements.values, kinds)
+        elif call.op.action is Action.INDEX and isinstance(source := holders[0], Entry) and elements.coords is None:
+            base = call.args[0]
+            if SORTS[type(base)] is SPARSE or plain(base).dtype != elements.values.dtype:
+                return None
+            taint = self._indexed(source, plain(base), call.args[1], holders[1:], call.values[1:], kinds)
+        else:
+            return None
+        labels = np.reshape(taint.labels, kinds.shape)
+        labels = labels if elements.hidden is None else np.asarray(labels * ~elements.hidden)
+        if misfits(labels, kinds).any():
+            return None
+        return Taint(labels, taint.blames).trimmed() or Taint(labels, {})
+
+    def _indexed(
+        self, source: Entry, base: Any, key: Any, holders: Sequence[Holder], indices: Sequence[Any], kinds: Any
+    ) -> Taint:
+        root = source.root or source
+        if root.shadow is None:
+            taint = Taint(np.zeros(kinds.shape, np.int32), {})
+        elif base.dtype.kind == "f" and plain(root()).dtype.kind == "c":
+            whole = self.inputs.labels(source, base, tracer.visible_kinds(elements_of(base)))
+            taint = Taint(np.asarray(whole.labels[key]), whole.blames)
+        else:
+            taint = Taint(np.asarray(root.shadow.view(base)[key]), root.shadow.blames)
+        for holder, index in zip(holders, indices, strict=True):
+            # What a garbled position picks is garbage too. A garbled mask only drops elements.
+            if holder.node.origins and index is key and plain(index).dtype != bool:
+                garbled = self.inputs.examine(holder, index).taint
+                if garbled is not None:
+                    spread = garbled.labels.reshape(garbled.labels.shape + (1,) * (kinds.ndim - garbled.labels.ndim))
+                    labels = np.where((taint.labels == 0) & (spread & KIND_BITS == GARBAGE), spread, taint.labels)
+                    taint = Taint(labels, taint.blames | garbled.blames)
+        return taint
+
+    def arguments(self, call: Call, holders: list[Holder], saved: Saved, bad: bool, data: Any = None) -> Arguments:
+        arguments = Arguments(call, self.inputs, self.memory, self.escaped, bad)
+        arguments.examine(call.values, holders, saved, [*call.args, *call.kwargs.values()] if data is None else data)
+        return arguments
+
+    def trace(self, call: Call, arguments: Arguments, node: Node, output: Elements, flow: Flow) -> None:
+        to_integer = output.values.dtype.kind in "iu" and call.op.name in ("astype", "array", "asarray", "setitem")
+        garbles = call.place.direct and (to_integer or call.op.name in ops.GARBLES)
+        tracer.trace(self.recorder, node, output, flow, arguments.source(), garbles)
+        arguments.log_written(self.recorder, node, output)
+
+    def read(self, call: Call, holders: Sequence[Holder], consumes: bool = True) -> None:
+        if tainted := [holder for holder in holders if holder.node.origins]:
+            self.ledger.read(call.op.name, tainted, call.place, call.frame, consumes=consumes)
+
+    def _place(self, call: Call, holders: list[Holder], node: Node, value: Any, elements: Elements) -> None:
+        """Remember that this output is this node."""
+        holder: Holder
+        if SORTS[type(value)] in (ARRAY, SPARSE):
+            holder = self.memory.entry_for(value)
+            root = holder.root or holder
+            sources = [i for i, other in enumerate(holders) if (other.root or other) is root]
+            if sources:
+                node.view_of = sources[0]
+            else:
+                self.memory.store(holder, elements.values, elements.taint)
+            settle(holder, node, whole=not sources and covers(holder, elements.values))
+        elif isinstance(value, bool | int | np.bool_):
+            # There is only one `np.True_`, so it cannot stand for garbage. Its operand stays unread in its place.
+            node.origins = ()
+            if isinstance(value, np.bool_):
+                self.memory.hold(value, node)
+            return
+        else:
+            holder = self.memory.hold(value, node, elements.taint and next(iter(elements.taint.blames.values())))
+        if node.origins:
+            self.ledger.made(holder, call.place)
+
+    def _left(self, call: Call, holders: list[Holder], result: Any) -> None:
+        self.recorder.ops += 1
+        is_number = SORTS[type(result)] is FLOAT
+        for value, holder in zip(call.values, holders, strict=True):
+            self.inputs.examine(holder, value)
+            if is_number and holder.node.size > 1 and cmath.isfinite(result):
+                self.read(call, [holder])  # `item(i)`, of a clean element
+                continue
+            if SORTS[type(value)] is not FLOAT:
+                self.ledger.left(holder, call.op.how, call.place, call.frame)
+            if holder.node.origins and call.op.how == "number":
+                self._note_escape([holder], call.place)
+                if is_number and holder.node.size == 1 and (taint := self.inputs.examine(holder, value).taint):
+                    self.memory.hold(result, holder.node, next(iter(taint.blames.values())))
+
+    def _note_escape(self, holders: Sequence[Holder], place: Place) -> None:
+        for holder in holders:
+            for kind, count in ((NAN, holder.node.nans), (INF, holder.node.infs)):
+                if count and holder.node.origins:
+                    self.escaped[kind] = holder.node, place
+
+    def failed(self, call: Call) -> None:
+        """The call raised. If that ends the program, its arguments are results."""
+        self.arrive(call.place, call.frame)
+        if not call.targets and call.op.action is not Action.INDEX:
+            holders = self.holders(call)
+            for value, holder in zip(call.values, holders, strict=True):
+                self.inputs.examine(holder, value)
+            self.recorder.ops += 1
+            self.read(call, holders)
+
+    def name(self, value: Any, name: str, place: Place | None, frame: FrameType) -> None:
+        self.arrive(place, frame)
+        site = place and place.site
+        if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE) and not isinstance(value, np.integer):
+            holder = self.inputs.holder(value)
+            self.inputs.examine(holder, value)
+            node = holder.node
+            if node.named_by_user and node.name != name:
+                node = self._alias(holder, value)
+        elif SORTS[type(value)] <= INT:
+            known = self.memory.scalars.get(id(value))
+            node = known.node if known else self.inputs.node("input", (), value, site)
+            if known is None and node.dtype is not None:
+                tracer.trace(self.recorder, node, elements := elements_of(value), Flow([], ()), "input", garbles=False)
+                self.memory.hold(value, node, elements.taint and next(iter(elements.taint.blames.values())))
+        else:
+            node = self.recorder.add("input", (), (), None, site)
+            node.kept = value if self.recorder.keeps_values and isinstance(value, str | bytes) else None
+        node.name, node.named_by_user = name, True
+        self.recorder.ops += 1
+
+    def _alias(self, holder: Holder, value: Any) -> Node:
+        node = self.inputs.node("view", (holder.node,), value, self.inputs.place and self.inputs.place.site)
+        elements = self.inputs.examine(holder, value)
+        tracer.describe(node, elements, tracer.visible_kinds(elements))
+        holder.node = node
+        return node
+
+    def forget(self, array: Any) -> None:
+        """NumPy will not resize an array that anything refers to, even weakly."""
+        if entry := self.memory.find(array):
+            self.ledger.consume([entry])
+            self.memory.forget(array)
+
+    def close(self, frame: FrameType | None, error: BaseException | None, kept: Any = ()) -> None:
+        """`frame` ran the recorded block, and `kept` are variables that outlive it."""
+        self.inputs.place, self.inputs.frame = None, frame
+        try:
+            for value, producer in left_by_block(frame) if frame and not error else ():
+                if holder := self.inputs.adopt_at(value, producer):
+                    self.recorder.ops += 1
+                    self.ledger.left_behind(holder.node)
+            self.ledger.raised(error.__traceback__ if isinstance(error, Exception) else None)
+            self.ledger.close(frame, kept)
+        except Exception as fault:
+            self.fault(fault)
+
+    def fault(self, error: Exception) -> None:
+        traceback = error.__traceback__
+        while traceback and traceback.tb_next:
+            traceback = traceback.tb_next
+        where = f"{Path(traceback.tb_frame.f_code.co_filename).name}:{traceback.tb_lineno}" if traceback else "?"
+        self.recorder.unchecked[f"some ops, after a fault in nandebug ({type(error).__name__} at {where})"] = True
+
+    def release(self) -> None:
+        """Let go of every weak reference to the program's arrays."""
+        self.closed = True
+        self.memory.clear()
+        self.ledger.reset()
+        self.inputs.frame = None
+        self.recorder.passes.clear()

@@ -1,0 +1,113 @@
+"""One recording, from putting the hooks in place to the finished graph."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from nandebug.frameworks.numpy import install
+from nandebug.frameworks.numpy.hooks import guarded, unrecorded
+from nandebug.frameworks.numpy.observer import Observer
+from nandebug.graph import Graph, Origin, Result
+from nandebug.recording import workers
+from nandebug.recording.assemble import assemble
+from nandebug.recording.frames import point_of
+from nandebug.recording.places import place_of
+from nandebug.recording.recorder import Recorder
+
+
+class Session:
+    """`everywhere`: record every thread, and not only the block's own work.
+
+    `on_event` hears of each op's first origin, and of each new bad result, as the program runs.
+    """
+
+    def __init__(
+        self,
+        *,
+        keep_values: bool = False,
+        keep_history: bool = False,
+        everywhere: bool = False,
+        on_event: Callable[[Origin | Result], None] | None = None,
+    ) -> None:
+        self._recorder = Recorder(keep_values, keep_history, on_event)
+        self._observer = Observer(self._recorder)
+        self._everywhere = everywhere
+        self._latest: tuple[object, Graph] | None = None
+        self.graph = Graph()
+
+    @property
+    def is_plainly_clean(self) -> bool:
+        """Ops ran, all were seen, and none met a NaN or an Inf."""
+        return bool(self._recorder.ops) and not (self._recorder.first_origins or self._recorder.unchecked)
+
+    def start(self) -> None:
+        observer = self._observer
+        try:
+            self.graph.follow(self._so_far)
+            with unrecorded():
+                install.add_listener(observer)
+            workers.listening.set((*workers.listeners(), observer))
+            if self._everywhere:
+                workers.everywhere.append(observer)
+        except BaseException:
+            self._detach()
+            raise
+
+    def _so_far(self) -> Graph:
+        with self._observer.lock:
+            results = self._observer.ledger.results()
+            state = self._recorder.next_id, self._recorder.ops, len(results)
+            if self._latest is None or self._latest[0] != state:
+                self._latest = state, assemble(self._recorder, results)
+            return self._latest[1]
+
+    def certain_so_far(self) -> Graph:
+        """Without the values that a later op may yet handle."""
+        with self._observer.lock:
+            return assemble(self._recorder, self._observer.ledger.results(unread=False))
+
+    def after_this_op(self, action: Callable[[], None]) -> None:
+        """For `on_event`, which is called in the middle of one. `action` may raise into the program."""
+        self._observer.after_op = action
+
+    def forget_unread(self) -> None:
+        """The program was cut short, so what it had not read yet says nothing."""
+        with self._observer.lock:
+            self._observer.ledger.forget_unread()
+
+    def forget_results(self) -> None:
+        """What ran so far only set the scene: it counts if it flows into a later result."""
+        with self._observer.lock:
+            self._observer.ledger.reset()
+            self._recorder.ops = 0
+
+    def stop(self, frame: FrameType | None, error: BaseException | None, kept: Iterable[Any] = ()) -> Graph:
+        """`frame` ran the block, `error` ended it, and `kept` are variables that outlive it."""
+        observer = self._observer
+        try:
+            with observer.lock, unrecorded():
+                observer.closed = True
+                self._recorder.on_event = None
+                observer.close(frame, error, kept)
+                # Put together when first looked at, which a clean step under `watch` never is.
+                self.graph.follow(partial(assemble, self._recorder, observer.ledger.results()), final=True)
+        finally:
+            self._detach()
+        return self.graph
+
+    def _detach(self) -> None:
+        try:
+            self._observer.release()
+            with contextlib.suppress(ValueError):
+                workers.everywhere.remove(self._observer)
+            workers.listening.set(workers.listeners())
+        finally:
+            install.remove_listener(self._observer)
+
+
+def name_value(value: Any, name: str, frame: FrameType) -> None:
+    with unrecorded():
+        for observer in workers.listeners():
+            guarded(observer, Observer.name, observer, value, name, place_of(frame, point_of(frame)), frame)

@@ -1,0 +1,325 @@
+"""Ops that write into an array: `out=`, in-place operators and assignment, through views too."""
+
+import itertools
+import operator
+from typing import Any
+
+import numpy as np
+
+from nandebug.frameworks.numpy.arguments import Arguments
+from nandebug.frameworks.numpy.calls import Action, Call
+from nandebug.frameworks.numpy.inputs import Holder
+from nandebug.frameworks.numpy.memory import Entry, covers, settle
+from nandebug.frameworks.numpy.observer import Observer
+from nandebug.frameworks.numpy.values import ARRAY, SORTS, elements_of, plain
+from nandebug.graph import Node, ops
+from nandebug.graph.values import Array, Patch
+from nandebug.recording import tracer
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
+from nandebug.recording.flow import Elements, Flow, Term, elementwise, trailing
+from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, scan
+
+_SMALL = 4096
+# How these go wrong can be told without the numbers that they overwrote, so those need no copy.
+_SELF_EVIDENT = {
+    "add",
+    "subtract",
+    "multiply",
+    "maximum",
+    "minimum",
+    "negative",
+    "clip",
+    "sort",
+    "partition",
+} | ops.MOVES
+_getitem = np.ndarray.__getitem__
+
+
+class Write:
+    """Made before the call runs, since the call destroys its own evidence."""
+
+    __slots__ = ("_call", "_data", "_holders", "_observer", "_saved")
+
+    def __init__(self, observer: Observer, call: Call) -> None:
+        self._observer, self._call = observer, call
+        observer.arrive(call.place, call.frame)
+        self._data = _read_arguments(call)
+        for target in call.targets:
+            if call.op.action is not Action.ASSIGN and not any(target is argument for argument in self._data):
+                self._skip_scan(target)
+        self._holders = observer.holders(call)
+        self._saved: dict[int, Array | None] = {}
+        written = [(holder.root or holder) for holder in map(self._holder_of, call.targets)]
+        for value, holder in zip(call.values, self._holders, strict=True):
+            if any((holder.root or holder) is root for root in written) and SORTS[type(value)] is ARRAY:
+                self._save(value, holder)
+
+    def _skip_scan(self, target: Any) -> None:
+        """What an array held before it is overwritten whole does not matter, and may be leftover memory."""
+        entry = self._observer.memory.entry_for(target)
+        if entry.basis is not (entry.root or entry).state and (entry.root or entry).state is None:
+            self._observer.inputs.unscanned(entry, target)
+
+    def _holder_of(self, target: Any) -> Entry:
+        holder = next(holder for value, holder in zip(self._call.values, self._holders, strict=True) if value is target)
+        assert isinstance(holder, Entry)
+        return holder
+
+    def _save(self, value: Any, holder: Holder) -> None:
+        call, array = self._call, plain(value)
+        if call.op.action is Action.ASSIGN:
+            if value is call.args[0] and call.op.name != "setitem":
+                self._saved[0] = np.array(_getitem(array, call.args[1]))
+            if value is call.args[-1] and holder.node.origins:
+                self._saved[id(value)] = array.copy()
+        elif any(value is argument for argument in self._data):
+            needed = array.size <= _SMALL or call.op.name not in _SELF_EVIDENT or holder.node.origins
+            self._saved[id(value)] = array.copy() if needed or scan(array) is None else None
+
+    def finish(self) -> None:
+        observer, call = self._observer, self._call
+        observer.arrive(call.place, call.frame)
+        if call.op.action is Action.ASSIGN:
+            self._assigned()
+            return
+        norms = [scan(plain(target)) for target in call.targets]
+        tainted = any(holder.node.origins for holder in self._holders)
+        arguments = (
+            observer.arguments(call, self._holders, self._saved, None in norms, self._data)
+            if tainted or None in norms
+            else None
+        )
+        operands = self._operands(arguments)
+        traced = []
+        for position, (target, norm) in enumerate(zip(call.targets, norms, strict=True)):
+            node, elements = self._node(operands, target), elements_of(target)
+            observer.inputs.keep(node, target)
+            if len(call.targets) > 1:
+                node.output = position
+            if arguments is not None and node.dtype is not None:
+                observer.trace(call, arguments, node, elements, self._gated(arguments, target, node.shape))
+                tracer.note_drops(node, operands)
+            elif norm is not None and norm >= 0:
+                node.norm = norm
+            traced.append((target, node, elements))
+        for target, node, elements in traced:
+            entry = self._holder_of(target)
+            observer.memory.store(entry, elements.values, elements.taint)
+            self._commit(entry, target, node)
+
+    def _operands(self, arguments: Arguments | None) -> tuple[Node, ...]:
+        observer, call = self._observer, self._call
+        observer.read(call, self._holders)
+        pairs = list(zip(call.values, self._holders, strict=True))
+        if call.op.action is not Action.ASSIGN:
+            # `x += y` is `add(x, y, out=x)`, and has two operands.
+            for target in call.targets:
+                repeats = [position for position, (value, _) in enumerate(pairs) if value is target]
+                if len(repeats) > 1:
+                    del pairs[repeats[-1]]
+        operands = (*(holder.node for _, holder in pairs), *(arguments.extra_nodes if arguments else ()))
+        observer.recorder.count_op(call.place.site, operands)
+        return operands
+
+    def _node(self, operands: tuple[Node, ...], target: Any) -> Node:
+        call, array = self._call, plain(target)
+        dtype = array.dtype if is_numeric(array.dtype) else None
+        node = self._observer.recorder.add(call.op.name, operands, array.shape, dtype, call.place.site)
+        node.destroys = operands.index(self._holder_of(target).node)
+        node.seconds = call.seconds / len(call.targets)
+        return node
+
+    def _gated(self, arguments: Arguments, target: Any, shape: tuple[int, ...]) -> Flow:
+        """Where a ufunc's `where` is false, the target keeps what it had."""
+        call = self._call
+        if call.op.inputs is None or "where" not in call.kwargs:
+            return arguments.flow(shape)
+        chosen = np.broadcast_to(np.asarray(call.kwargs["where"], bool), shape)
+        terms = [
+            Term(_stretched(arguments[value], shape), range(len(shape)), chosen)
+            for value in call.args[: call.op.inputs]
+        ]
+        before = arguments[target].taint
+        return Flow(
+            terms, range(len(shape)), moved=before and Taint(np.asarray(before.labels * ~chosen), before.blames)
+        )
+
+    def _assigned(self) -> None:
+        """`a[key] = value`, or `ufunc.at`: this takes time for the elements written, and not for all of `a`."""
+        observer, call = self._observer, self._call
+        target, key = call.args[:2]
+        entry, array = self._holder_of(target), plain(target)
+        root = entry.root or entry
+        if array.dtype.names and isinstance(key, str):
+            self._assigned_field(array[key])
+            return
+        region = np.asarray(_getitem(array, key)) if is_numeric(array.dtype) else np.zeros(0)
+        is_bad = scan(region) is None
+        arguments = None
+        if is_bad or root.shadow is not None or any(holder.node.origins for holder in self._holders):
+            if is_numeric(array.dtype):
+                arguments = observer.arguments(call, self._holders, self._saved, is_bad, call.args[2:])
+        before = entry.node
+        node = self._node(self._operands(arguments), target)
+        positions = _positions(array, key) if arguments is not None or before.kept is not None else None
+        if arguments is not None and positions is not None:
+            self._trace_region(arguments, node, entry, array, Elements(region, region.shape), positions)
+        elif before.nans is None:
+            node.nans = node.infs = None
+        if positions is not None and before.kept is not None and region.size * 4 < array.size > 64:
+            if observer.recorder.affords(node, region.nbytes + positions.nbytes) and before.shape == node.shape:
+                node.kept = Patch(before, positions.ravel(), region.flatten())
+        else:
+            observer.inputs.keep(node, target)
+        self._commit(entry, target, node)
+
+    def _assigned_field(self, field: Array) -> None:
+        call = self._call
+        call.values[0], call.args, call.targets = field, (field, ..., *call.args[2:]), [field]
+        self._holders[0] = self._observer.inputs.unscanned(self._observer.memory.entry_for(field), field)
+        self._assigned()
+
+    def _trace_region(
+        self, arguments: Arguments, node: Node, entry: Entry, array: Array, region: Elements, positions: Array
+    ) -> None:
+        observer, call = self._observer, self._call
+        distinct, first, groups = np.unique(positions, return_index=True, return_inverse=True)
+        operands = [_stretched(arguments[value], region.shape) for value in call.args[2:]]
+        flow = elementwise(operands, len(region.shape))
+        if call.op.name != "setitem":
+            shadow = (entry.root or entry).shadow
+            old = shadow and Taint(np.asarray(shadow.view(array).flat[positions]), shadow.blames).trimmed()
+            flow.terms.insert(
+                0, Term(Elements(self._saved[0], region.shape, old, entry.node), trailing(positions.ndim))
+            )  # type: ignore[arg-type]
+        if distinct.size < positions.size:
+            _combine_repeats(flow, groups.reshape(positions.shape), last_wins=call.op.name == "setitem")
+        observer.trace(call, arguments, node, region, flow)
+        for origin in (made for origin in node.origins for made in (origin, origin.inf) if made and made.node is node):
+            origin.index = tuple(map(int, np.unravel_index(positions[origin.index], array.shape)))
+        taint = region.taint and Taint(region.taint.labels.ravel()[first], region.taint.blames)
+        observer.memory.store(entry, array, taint, distinct)
+        if array.size > _SMALL and covers(entry, array) and array.dtype.kind != "c":
+            _describe_block(node, entry.root or entry)
+        else:
+            whole = elements_of(call.args[0])
+            kinds = tracer.visible_kinds(whole)
+            whole.taint = observer.inputs.labels(entry, array, kinds).trimmed()
+            node.origins, node.first_bad = (), None
+            tracer.describe(node, whole, kinds)
+        tracer.note_drops(node, node.operands)
+
+    def _commit(self, entry: Entry, target: Any, node: Node) -> None:
+        observer, place = self._observer, self._call.place
+        root, array = entry.root or entry, plain(target)
+        whole = covers(entry, array)
+        if not whole:
+            owner, before = root(), root.state
+            update = observer.recorder.add(
+                "update", (*filter(None, [before]), node), owner.shape, _dtype(owner), place.site
+            )
+            if before is not None:
+                update.destroys = 0
+            if before is None or before.nans is None:
+                update.nans = update.infs = None
+            if root.shadow is not None:
+                _describe_block(update, root)
+            self._keep_block(update, root, array)
+            settle(root, update, whole=True)
+        settle(entry, node, whole)
+        if observer.ledger.attentive or node.origins:
+            observer.ledger.made(entry if whole else root, place, overwrote=True)
+
+    def _keep_block(self, update: Node, root: Entry, view: Array) -> None:
+        recorder, owner = self._observer.recorder, plain(root())
+        if not recorder.keeps_values:
+            return
+        before = root.state
+        patchable = (
+            before is not None and root.basis is before and before.kept is not None and view.dtype == owner.dtype
+        )
+        if before is not None and patchable and owner.flags.c_contiguous and view.size * 4 < owner.size > 64:
+            if recorder.affords(update, view.nbytes + view.size * 8):
+                start = view.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
+                grids = np.indices(view.shape, sparse=True)
+                offsets = sum(map(operator.mul, grids, view.strides), np.array(start))
+                update.kept = Patch(before, offsets.ravel() // owner.itemsize, view.flatten())
+        else:
+            self._observer.inputs.keep(update, owner)
+            if is_inexact(update.dtype) and (root.shadow is not None or update.nans is None):
+                update.nans, update.infs = (int(np.count_nonzero(test(owner))) for test in (np.isnan, np.isinf))
+
+
+def _dtype(array: Any) -> np.dtype[Any] | None:
+    return array.dtype if is_numeric(array.dtype) else None
+
+
+def _read_arguments(call: Call) -> list[Any]:
+    """All but those that the op only writes."""
+    op, args, kwargs = call.op, call.args, call.kwargs
+    if op.name == "fill" or (op.name == "copyto" and "where" not in kwargs and len(args) == 2):
+        return list(args[1:])
+    if op.in_place or op.name == "nan_to_num" or (op.inputs is not None and "where" in kwargs):
+        return [*args, *kwargs.values(), *call.targets]
+    read = args[: op.inputs] if op.inputs is not None else [arg for i, arg in enumerate(args) if i != op.out]
+    return [*read, *(arg for name, arg in kwargs.items() if name != "out")]
+
+
+def _describe_block(node: Node, root: Entry) -> None:
+    shadow = root.shadow
+    node.nans, node.infs = (shadow.by_kind[NAN], shadow.by_kind[INF]) if shadow else (0, 0)
+    node.origins, node.first_bad = (), None
+    if shadow is not None:
+        # The oldest and the newest labels, since a loop may have given each element its own.
+        blames = shadow.blames.values()
+        tracer.inherit(node, [*itertools.islice(blames, 32), *itertools.islice(reversed(blames), 32)])
+
+
+def _positions(array: Array, key: Any) -> Array:
+    """The row-major positions of `array[key]`."""
+    indices = key if type(key) is tuple else (key,)
+    if len(indices) == array.ndim and all(type(index) is int for index in indices):
+        return np.asarray(np.ravel_multi_index(indices, array.shape, mode="wrap") if indices else 0)
+    positions, step = np.zeros((), np.intp), 1
+    for axis in reversed(range(array.ndim)):
+        steps = _counting(array.shape[axis]).reshape((-1,) + (1,) * (array.ndim - axis - 1))
+        positions = positions + np.broadcast_to(steps, array.shape)[key] * step
+        step *= array.shape[axis]
+    return np.asarray(positions if array.ndim else positions[key])
+
+
+_counted = np.arange(0)
+
+
+def _counting(length: int) -> Array:
+    global _counted
+    if _counted.size < length:
+        _counted = np.arange(length)
+    return _counted[:length]
+
+
+def _stretched(operand: Elements, shape: tuple[int, ...]) -> Elements:
+    def stretch(array: Array) -> Array:
+        # Assignment allows leading axes of length one.
+        return np.broadcast_to(array.reshape(array.shape[max(array.ndim - len(shape), 0) :]), shape)
+
+    taint = operand.taint and Taint(stretch(operand.taint.labels), operand.taint.blames)
+    return Elements(stretch(operand.values), shape, taint, operand.node, destroyed=operand.destroyed)
+
+
+def _combine_repeats(flow: Flow, groups: Array, last_wins: bool) -> None:
+    """An index that comes twice is one element, so each of its occurrences gets the labels of all, or of the last."""
+    for term in list(flow.terms):
+        operand = term.operand
+        if operand.taint is None:
+            continue
+        labels, blames = operand.taint.labels, operand.taint.blames
+        operand.taint = None
+        for kind in (None,) if last_wins else (NAN, INF, GARBAGE):
+            combined = np.zeros(groups.size, np.int32)
+            if kind is None:
+                combined[groups] = labels
+            else:
+                np.maximum.at(combined, groups, labels * (labels & KIND_BITS == kind))
+            part = Elements(operand.values, operand.shape, Taint(combined[groups], blames).trimmed(), destroyed=True)
+            flow.terms.append(Term(part, term.axes))

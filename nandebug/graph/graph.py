@@ -1,0 +1,77 @@
+"""A recorded computation."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from nandebug.graph.file import read_graph, write_graph
+from nandebug.graph.node import Node
+from nandebug.graph.recording import Recording
+
+
+class Graph(Recording):
+    """The nodes of a recording in order of execution, with its results and the origins of its NaNs and Infs."""
+
+    def follow(self, source: Callable[[], "Graph"], *, final: bool = False) -> None:
+        """Take the contents from `source` when they are looked at: each time, or just once if they are `final`."""
+        vars(self).clear()
+        self._source = source, final
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, field: str) -> object:
+            if "_source" not in vars(self) or field not in vars(Recording()):
+                raise AttributeError(f"'Graph' object has no attribute {field!r}")
+            source, final = self._source
+            contents = source()
+            if final:
+                self.__dict__ = vars(contents)
+            return getattr(contents, field)
+
+    @property
+    def outputs(self) -> list[Node]:
+        """The results, clean ones too, in the order in which they were reached."""
+        return list(dict.fromkeys(result.node for result in self.results))
+
+    def __getitem__(self, name: str) -> Node:
+        """The last node of that name. A name given with `nandebug.name` wins over one read from the source."""
+        named = [node for node in self.nodes if node.name == name]
+        if not named:
+            known = sorted({node.name for node in self.nodes if node.name})
+            raise KeyError(f"no node is named {name!r}; the names are: {', '.join(known[:50]) or 'none'}")
+        return max(named, key=lambda node: (node.named_by_user, node.id))
+
+    def __contains__(self, name: object) -> bool:
+        return any(node.name == name or node is name for node in self.nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes, {len(self.outputs)} outputs>"
+
+    def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
+        """Write a `.nangraph` file, whole or not at all. `values=False` leaves out the program's numbers."""
+        write_graph(self, path, values)
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """Open a saved graph. Raises `GraphFileError` if the file is not one that this version can read."""
+    graph = Graph()
+    read_graph(path, graph)
+    return graph
+
+
+def ancestry(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they were made from, in order of execution."""
+    seen = set(roots)
+    stack = list(seen)
+    while stack:
+        for operand in stack.pop().operands:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append(operand)
+    return sorted(seen, key=lambda node: node.id)

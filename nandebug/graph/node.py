@@ -1,0 +1,153 @@
+"""The nouns of a graph: where an op ran, the value that it made, and where its NaNs and Infs began."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from nandebug.graph.values import Deferred
+
+Kind = Literal["nan", "inf"]
+# computed: an op made it from numbers. constant: the program wrote it. input: it was loaded or passed in.
+# library: a library or compiled code wrote it. fill: a marker for "missing". uninitialized: leftover memory.
+Source = Literal["computed", "constant", "input", "library", "fill", "uninitialized"]
+How = Literal["printed", "saved", "number", "raised", "compared", "unread", "named"]
+
+
+class LibraryCall(Struct, frozen=True):
+    """Where an op ran, when that is inside a library that the user's line called."""
+
+    package: str
+    entry: str  # the library function that the user called
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+class Site(Struct, eq=False, omit_defaults=True):
+    """The innermost place in the user's own code. `start` and `end` are columns of `source`."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    start: int = 0
+    end: int = 0
+    target: str | None = None  # the variable that the expression is assigned to
+    library: LibraryCall | None = None
+
+
+class Node:
+    """One value, and the op that made it. Ids rise with execution, so operands have lower ids."""
+
+    # What is rare lives on the class, which keeps the common node small and quick to make.
+    name: str | None = None
+    named_by_user = False
+    nans: int | None = 0  # None: nothing is known of the value
+    infs: int | None = 0
+    first_bad: tuple[int, ...] | None = None
+    origins: tuple["Origin", ...] = ()  # of the elements that are NaN or Inf, or garbage made from a NaN
+    opaque: str | None = None  # an op on the way from those origins whose elements could not be told apart
+    spread: int = 0  # the longest run of ops that computed with those elements, and did not just move them
+    norm: float | None = None  # Euclidean, of the finite elements; the scan yields it
+    seconds: float = 0.0
+    output: int | None = None  # which output of an op that has several
+    destroys: int | None = None  # the operand that the op overwrote
+    view_of: int | None = None
+    stored: int | None = None  # how many elements count, when not all do: a sparse or a masked array
+    cut = False  # older history was dropped: the operands, if any, are origins and not direct ones
+    # While recording: the run of ops from an origin, moves included, and whether history must stay.
+    depth = 0
+    pinned = False
+    kept: Any = None
+
+    def __init__(
+        self,
+        id: int,
+        op: str,
+        operands: tuple["Node", ...],
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any] | None,
+        site: Site | None,
+    ) -> None:
+        self.id = id
+        self.op = op
+        self.operands = operands
+        self.shape = shape
+        self.dtype = dtype  # None: not numeric
+        self.site = site
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def value(self) -> Any:
+        """The test value as it was when the op ran, or None where it was not kept."""
+        return self.kept.read() if isinstance(self.kept, Deferred) else self.kept
+
+    @property
+    def nan_label(self) -> str:
+        return self._label(self.nans)
+
+    @property
+    def inf_label(self) -> str:
+        return self._label(self.infs)
+
+    def _label(self, count: int | None) -> str:
+        if self.dtype is None:
+            return "NOT_NDARRAY"
+        if count is None:
+            return "NO_TEST_VALUE"
+        if count == 0:
+            return "NONE"
+        return "ALL" if count == (self.size if self.stored is None else self.stored) else "SOME"
+
+    def __repr__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        return f"<Node {self.id} {self.op}{name} {self.shape} NANS: {self.nan_label}, INFS: {self.inf_label}>"
+
+
+class Evidence(Struct, omit_defaults=True):
+    """What one operand gave to an origin's first element: one number, or the run of them that was combined."""
+
+    name: str | None
+    count: int
+    traits: frozenset[str]  # see `recording.evidence.traits`; they name the cause where values are left out
+    low: str | None = None  # numbers as text: strict JSON has no Inf, and complex numbers need a spelling
+    high: str | None = None
+    run_up: list[float | None] = []  # root mean square over the latest passes, this one last
+    position: int | None = None  # among the node's operands
+
+
+class Origin:
+    """The place where some NaN or Inf elements began."""
+
+    def __init__(self, node: Node, kind: Kind, source: Source, index: tuple[int, ...], count: int) -> None:
+        self.node = node
+        self.kind = kind
+        self.source = source
+        self.index = index  # the first of them, in row-major order
+        self.count = count
+        self.negative = False  # the first is -Inf
+        self.iteration = 1  # which pass over this op
+        self.evidence: list[Evidence] = []
+        self.inf: Origin | None = None  # the Inf that this NaN was made from
+        self.allowed = False  # made under `allow()`
+        self.expected = False  # a passing assertion asked for it
+        self.dropped_by: tuple[str, Site | None] | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for the origins that one op makes, pass after pass."""
+        return self.node.site, self.node.op, self.kind, self.source, self.allowed
+
+
+class Result(Struct):
+    """A value that left the computation."""
+
+    node: Node
+    how: How
+    site: Site | None

@@ -1,0 +1,39 @@
+"""The op vocabulary that every framework maps onto, by what an op does with a NaN or an Inf."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Ops that only carry elements from place to place, or bring them in.
+MOVES = _names("""
+    input constant data sparse masked view update getitem setitem array asarray asanyarray ascontiguousarray
+    asfortranarray astype copy copyto fill full full_like empty empty_like zeros fromiter fromfile frombuffer
+    fromstring load loadtxt genfromtxt reshape ravel flatten squeeze expand_dims transpose swapaxes moveaxis
+    rollaxis matrix_transpose atleast_1d atleast_2d atleast_3d broadcast_to broadcast_arrays real imag flip fliplr
+    flipud roll rot90 repeat tile resize pad tril triu diag diagflat diagonal fill_diagonal take take_along_axis
+    compress extract delete insert append concatenate stack vstack hstack dstack column_stack block split
+    array_split hsplit vsplit dsplit unstack meshgrid where select choose put put_along_axis putmask place sort
+    partition unique filled compressed toarray todense tocsr tocsc tocoo tobsr todia
+""")
+
+# Ops that ask whether a value is NaN or Inf. Asking handles nothing by itself.
+TESTS = _names("isnan isinf isfinite isposinf isneginf")
+EQUALITIES = _names("equal not_equal isclose allclose array_equal array_equiv")
+
+# Ops that turn a NaN into an ordinary-looking answer which means nothing.
+GARBLES = _names("less less_equal greater greater_equal argmax argmin digitize")
+
+# Ops whose output is one of their inputs, so an Inf that comes out went in with the same sign.
+SELECTS = _names("max min amax amin nanmax nanmin maximum minimum fmax fmin clip sort partition median")
+
+SKIPS_NAN = _names("nansum nanprod nanmean nanstd nanvar nanmedian nanquantile nanpercentile nancumsum nancumprod")
+
+SUMS = _names("add subtract sum nansum cumsum nancumsum cumulative_sum mean nanmean average trace diff trapezoid")
+PRODUCTS = _names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square")
+CONTRACTIONS = _names("matmul dot vdot inner einsum tensordot vecdot matvec vecmat convolve correlate")
+VARIANCES = _names("var std nanvar nanstd cov corrcoef")
+DIVISIONS = _names("divide floor_divide reciprocal")
+LOGARITHMS = _names("log log2 log10 log1p")
+EXPONENTIALS = _names("exp exp2 expm1 sinh cosh")
+POWERS = _names("power float_power")

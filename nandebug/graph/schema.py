@@ -1,0 +1,100 @@
+"""The JSON inside a `.nangraph`, as types that check it on the way in. docs/file-format.md describes it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from nandebug.graph.node import Evidence, How, Kind, Site, Source
+
+FORMAT = "nandebug graph"
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+
+
+class Header(Struct):
+    format: str
+    version: int
+
+
+class Span(Struct, array_like=True):
+    """An array: a run of elements in the one-dimensional `values/<pool>.npy`."""
+
+    pool: Count
+    start: Count
+    size: Count
+
+
+class SavedValue(Struct, omit_defaults=True):
+    data: Span
+    mask: Span | None = None  # a masked array
+    coords: Span | None = None  # a sparse matrix
+    positions: Span | None = None  # a patch on the value of node `before`
+    before: Count | None = None
+
+
+class SavedNode(Struct, omit_defaults=True):
+    id: Count
+    op: str
+    operands: tuple[Count, ...] = ()
+    shape: Shape = ()
+    dtype: str | None = None
+    site: Count | None = None
+    name: str | None = None
+    named_by_user: bool = False
+    nans: Count | None = 0
+    infs: Count | None = 0
+    first_bad: Shape | None = None
+    origins: tuple[Count, ...] = ()
+    opaque: str | None = None
+    spread: Count = 0
+    norm: Annotated[float, Meta(ge=0)] | None = None
+    seconds: Annotated[float, Meta(ge=0)] = 0.0
+    output: Count | None = None
+    destroys: Count | None = None
+    view_of: Count | None = None
+    stored: Count | None = None
+    cut: bool = False
+    value: SavedValue | None = None
+
+
+class SavedOrigin(Struct, omit_defaults=True):
+    node: Count
+    kind: Kind
+    source: Source
+    index: Shape
+    count: Count
+    negative: bool = False
+    iteration: Count = 1
+    evidence: list[Evidence] = []
+    inf: Count | None = None
+    allowed: bool = False
+    expected: bool = False
+    dropped_by: tuple[str, Count | None] | None = None
+
+
+class SavedResult(Struct):
+    node: Count
+    how: How
+    site: Count | None
+
+
+class SavedGraph(Struct):
+    sites: list[Site]
+    nodes: list[SavedNode]
+    origins: list[SavedOrigin]
+    results: list[SavedResult]
+    unchecked: list[str]
+    complete: bool
+    notes: list[str]
+    ops: Count
+
+
+# Fields that a node or an origin and its saved form hold alike.
+NODE_FIELDS = tuple(
+    field
+    for field in SavedNode.__struct_fields__
+    if field not in {"id", "op", "operands", "shape", "dtype", "site", "origins", "value"}
+)
+ORIGIN_FIELDS = ("negative", "iteration", "evidence", "allowed", "expected")

@@ -1,0 +1,73 @@
+"""Test values that are put together only when someone asks for them."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Deferred(ABC):
+    @abstractmethod
+    def read(self) -> Any: ...
+
+    def unpack(self) -> Any:
+        """The form in which the value is kept: an array, a `Patch` or a `Sparse`."""
+        return self
+
+
+class Patch(Deferred):
+    """An earlier value with some elements replaced, so that filling an array one by one takes linear space."""
+
+    def __init__(self, before: Any, positions: Array, values: Array) -> None:
+        self.before = before  # the node that holds the earlier value
+        self.positions = positions  # row-major
+        self.values = values
+
+    def read(self) -> Array | None:
+        patches = [self]
+        while isinstance(kept := patches[-1].before.kept, Deferred) and isinstance(kept := kept.unpack(), Patch):
+            patches.append(kept)
+        before = patches[-1].before.value
+        if before is None:
+            return None
+        value = np.array(before, order="C")
+        for patch in reversed(patches):
+            value.put(patch.positions, patch.values)
+        return value
+
+
+class Sparse(Deferred):
+    """A sparse matrix as plain arrays, so that a graph which holds one opens without SciPy."""
+
+    def __init__(self, shape: tuple[int, ...], coords: Array, data: Array) -> None:
+        self.shape = shape
+        self.coords = coords  # one row for each axis
+        self.data = data
+
+    def read(self) -> Any:
+        from scipy.sparse import coo_array
+
+        return coo_array((self.data, tuple(self.coords)), shape=self.shape, copy=True)
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  Registers bfloat16 and the float8 types with NumPy.
+    return np.dtype(np.sctypeDict[name])
+
+
+def limits(dtype: np.dtype[Any] | None) -> Any:
+    """Its `finfo`, or None if it is not a float."""
+    if dtype is None:
+        return None
+    try:
+        if dtype.isbuiltin == 2:
+            import ml_dtypes
+
+            return ml_dtypes.finfo(dtype)
+        return np.finfo(dtype)
+    except ValueError:
+        return None

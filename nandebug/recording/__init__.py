@@ -1,0 +1,1 @@
+"""Building a graph while a program runs, whatever its framework."""

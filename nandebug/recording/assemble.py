@@ -1,0 +1,71 @@
+"""Turning what was logged into a graph."""
+
+import itertools
+from collections.abc import Iterable
+
+from nandebug.graph import Graph, Node, Origin, Result
+from nandebug.graph.graph import ancestry
+from nandebug.recording.recorder import Recorder
+from nandebug.recording.scan import is_inexact
+
+# Nodes that stand for an op's operands, and so share its site without being its value.
+_BROUGHT_IN = {"input", "constant", "view", "masked", "sparse"}
+
+
+def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
+    graph = Graph()
+    delivered = _delivered(recorder.nodes)
+    read = {operand for node in recorder.nodes for operand in node.operands}
+    read.update(result.node for _, result in results)
+    results = results + [(n.id, Result(n, "unread", n.site)) for n in delivered if n not in read and not n.origins]
+    graph.results = [result for _, result in sorted(results, key=lambda timed: timed[0])]
+
+    roots = [*recorder.nodes, *(result.node for result in graph.results)]
+    graph.nodes, graph.origins = _closure(roots, recorder.first_origins.values())
+    recent = recorder.nodes[0].id if recorder.nodes else 0
+    # An old node has lost its neighbours, so it is taken for its line's value only where that is certain.
+    old = [n for n in graph.nodes if n.id < recent and n.op not in _BROUGHT_IN and n.site and not n.site.library]
+    for node in (*old, *delivered):
+        if node.name is None and node.site and node.output is None and node.op != "update":
+            node.name = node.site.target
+    for node in graph.nodes:
+        if node.name is None and node.destroys is not None:
+            node.name = node.operands[node.destroys].name
+    for origin in graph.origins:
+        for item in origin.evidence:
+            if item.position is not None and not origin.node.cut:
+                item.name = origin.node.operands[item.position].name
+
+    graph.ops = recorder.ops
+    graph.notes = sorted(recorder.notes)
+    graph.unchecked = list(recorder.unchecked)
+    graph.complete = not any(recorder.unchecked.values())
+    return graph
+
+
+def _delivered(nodes: list[Node]) -> list[Node]:
+    """The nodes whose values the user's code got: its own ops, and the last op of each library call."""
+    made = [node for node in nodes if node.op not in _BROUGHT_IN or node.named_by_user]
+    delivered = []
+    for node, following in itertools.zip_longest(made, made[1:]):
+        site, after = node.site, following and following.site
+        if site is None or site.library is None or node.named_by_user:
+            delivered.append(node)
+        elif site.library.file and is_inexact(node.dtype):
+            same_call = after and (after.file, after.line, after.start, after.end) == (
+                (site.file, site.line, site.start, site.end)
+            )
+            if not same_call:
+                delivered.append(node)
+    return delivered
+
+
+def _closure(roots: list[Node], first: Iterable[Origin]) -> tuple[list[Node], list[Origin]]:
+    origins = dict.fromkeys(first)
+    while True:
+        nodes = ancestry([*roots, *(origin.node for origin in origins)])
+        count = len(origins)
+        origins.update((origin, None) for node in nodes for origin in node.origins)
+        origins.update({origin.inf: None for origin in origins if origin.inf})
+        if len(origins) == count or {origin.node for origin in origins}.issubset(nodes):
+            return nodes, sorted(origins, key=lambda origin: (origin.node.id, origin.inf is not None, origin.index))

@@ -1,0 +1,136 @@
+"""Which elements of an op's operands each element of its output is computed from.
+
+Axes are named, as in `einsum`: an output element depends on the operand elements that agree with it along the axes
+that they share. That covers broadcasting, reductions and contractions, and no shared axis means "all of them".
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nandebug.graph import Node
+from nandebug.graph.values import Array
+from nandebug.recording.blame import Taint
+
+Axes = Sequence[Hashable]
+
+
+@dataclass(eq=False, slots=True)
+class Elements:
+    """A value as the tracer sees it."""
+
+    values: Array  # of a sparse matrix, the stored ones
+    shape: tuple[int, ...]
+    taint: Taint | None = None
+    node: Node | None = None
+    coords: Callable[[], Array] | None = None  # of a sparse matrix: where each of `values` stands, a row an axis
+    hidden: Array | None = None  # elements that do not count, as under a mask
+    destroyed: bool = False  # overwritten by the op: `values` only says that they were finite
+
+
+@dataclass(eq=False, slots=True)
+class Term:
+    operand: Elements
+    axes: Axes
+    gate: Array | None = None  # the operand's elements that are used
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    terms: list[Term]
+    axes: Axes  # of the output
+    exact: bool = True
+    running: int | None = None  # along this axis, an element depends on those before it too
+    moved: Taint | None = None  # labels that are already in place, from an op that only moves elements
+    replaces: list[Elements] = field(default_factory=list)  # operands that `terms` or `moved` follow in another form
+
+    def shared(self, term: Term, shape: tuple[int, ...]) -> dict[int, int]:
+        """Output axis by operand axis, for those that really pair off."""
+        positions = {axis: position for position, axis in enumerate(self.axes)}
+        return {
+            own: positions[axis]
+            for own, (axis, size) in enumerate(zip(term.axes, term.operand.shape, strict=True))
+            if axis in positions and size == shape[positions[axis]]
+        }
+
+    def pull(self, term: Term, labels: Array, output: Elements) -> Array:
+        """For each output element, the earliest of these labels that it depends on. Broadcasts to the output."""
+        shared = self.shared(term, output.shape)
+        if term.operand.coords or output.coords:
+            return _pull_sparse(term.operand, labels, output, shared)
+        if term.gate is not None:
+            labels = labels * term.gate
+        if len(set(term.axes)) < labels.ndim:
+            labels = labels * _diagonal(term)
+        if self.running is not None:
+            labels = np.maximum.accumulate(labels, axis=self.running)
+        source = {position: own for own, position in shared.items()}
+        kept = [source[position] for position in sorted(source)]
+        dropped = [own for own in range(labels.ndim) if own not in kept]
+        labels = labels.transpose(kept + dropped)
+        if dropped:
+            labels = np.asarray(labels.max(axis=tuple(range(len(kept), labels.ndim)), initial=0))
+        return labels.reshape([size if position in source else 1 for position, size in enumerate(output.shape)])
+
+    def lane(self, term: Term, index: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+        """The operand's numbers that one output element was computed from."""
+        shared, operand = self.shared(term, shape), term.operand
+        if operand.coords:
+            coords = operand.coords()
+            chosen = np.ones(operand.values.size, bool)
+            for own, position in shared.items():
+                chosen &= coords[own] == index[position]
+            found = operand.values.ravel()[chosen]
+            return found if found.size else np.zeros(1, found.dtype)
+        key: list[int | slice] = [index[shared[own]] if own in shared else slice(None) for own in range(len(term.axes))]
+        if self.running is not None:
+            key[self.running] = slice(index[self.running] + 1)
+        lane = np.asarray(operand.values[tuple(key)])
+        return lane if operand.hidden is None else lane[~operand.hidden[tuple(key)]]
+
+
+def _diagonal(term: Term) -> Array:
+    """True where the axes that have one name have one index."""
+    grids = np.indices(term.operand.shape, sparse=True)
+    on = np.ones((), bool)
+    for own, axis in enumerate(term.axes):
+        on = on & (grids[own] == grids[list(term.axes).index(axis)])
+    return on
+
+
+def _pull_sparse(operand: Elements, labels: Array, output: Elements, shared: dict[int, int]) -> Array:
+    """Matches coordinates, so that nothing as large as the dense matrix is made."""
+    bad = np.flatnonzero(labels)
+    sources = operand.coords()[:, bad] if operand.coords else np.unravel_index(bad, operand.shape or (1,))
+    targets = output.coords() if output.coords else np.indices(output.shape, sparse=True)
+    source_keys, target_keys = np.zeros(bad.size, np.int64), np.zeros((), np.int64)
+    for own, position in shared.items():
+        source_keys = source_keys * operand.shape[own] + sources[own]
+        target_keys = target_keys * operand.shape[own] + targets[position]
+    keys, groups = np.unique(source_keys, return_inverse=True)
+    if not keys.size:
+        return np.zeros((), np.int32)
+    earliest = np.zeros(keys.size, np.int32)
+    np.maximum.at(earliest, groups, labels.ravel()[bad])
+    found = np.minimum(np.searchsorted(keys, target_keys), keys.size - 1)
+    pulled = np.where(keys[found] == target_keys, earliest[found], np.int32(0))
+    return pulled.reshape(output.values.shape) if output.coords and pulled.ndim else pulled
+
+
+def trailing(ndim: int) -> range:
+    """Names under which shapes line up from the right, as in broadcasting."""
+    return range(-ndim, 0)
+
+
+def elementwise(operands: Sequence[Elements], ndim: int) -> Flow:
+    return Flow([Term(operand, trailing(len(operand.shape))) for operand in operands], trailing(ndim))
+
+
+def whole(operand: Elements) -> Term:
+    """Every output element depends on all of this operand."""
+    return Term(operand, [object() for _ in operand.shape])
+
+
+def opaque(operands: Sequence[Elements], ndim: int) -> Flow:
+    return Flow([whole(operand) for operand in operands], trailing(ndim), exact=False)

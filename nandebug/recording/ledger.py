@@ -1,0 +1,312 @@
+"""Which values are results: those that left the computation, and those that the user got and nothing read."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType, TracebackType
+from typing import Any, Protocol
+
+from nandebug.graph import Node, Result, Site, ops
+from nandebug.graph.node import How
+from nandebug.recording import syntax
+from nandebug.recording.assertions import Assertion
+from nandebug.recording.frames import Point, Role, code_of, library_frames, point_of, user_frames
+from nandebug.recording.places import Place
+from nandebug.recording.recorder import Recorder, pin
+from nandebug.recording.variables import Variables, contents
+
+_PRINTERS = {"__repr__", "__str__", "__format__", "to_string", "to_html", "to_markdown", "to_latex", "_repr_html_"}
+_SAVERS = {"dump", "save", "savemat", "save_npz", "imsave", "imwrite", "write", "to_csv", "to_excel", "to_json"}
+_SAVERS |= {"to_parquet", "to_pickle", "to_feather", "to_netcdf"}
+# They show values to a developer. The program did not ask them to.
+_INSPECTORS = {"_pytest", "pytest", "bdb", "pdb", "debugpy", "_pydevd_bundle", "hypothesis", "traceback", "unittest"}
+_MAX_READS = 32
+_RECENT_CLEAN_RESULTS = 200
+
+
+class Holder(Protocol):
+    """A framework's record of one of the program's values."""
+
+    node: Node
+    root: Any  # the holder of the memory that this value is a view of, or None
+
+    def __call__(self) -> Any:
+        """The value, or None once the program has let go of it."""
+
+
+class Values(Protocol):
+    """What the ledger asks of a framework."""
+
+    def rescan(self, holder: Any, frame: FrameType | None) -> Node: ...
+
+    def holders_among(self, objects: Iterable[Any]) -> list[Any]: ...
+
+
+@dataclass(eq=False, slots=True)
+class _Unread:
+    holder: Holder
+    node: Node
+    place: Place
+    thread: int
+
+
+class Ledger:
+    def __init__(self, recorder: Recorder, values: Values) -> None:
+        self.attentive = False  # no op need be followed until a value has gone bad
+        self._recorder = recorder
+        self._values = values
+        self.reset()
+
+    def reset(self) -> None:
+        recorder = self._recorder
+        self._clean: deque[tuple[float, Result]] = deque(
+            maxlen=None if recorder.keeps_history else _RECENT_CLEAN_RESULTS
+        )
+        self._bad: dict[object, tuple[float, Result]] = {}
+        self._unread: dict[int, dict[int, _Unread]] = {}  # by the ids of the root's holder and of the value's
+        self._private: set[_Unread] = set()  # made in a library, and perhaps only for itself
+        self._reads: dict[Point, tuple[Site, deque[Node]]] = {}  # on the latest visit to each of the user's calls
+        self._point: Point | None = None
+        self._assertion: Assertion | None = None
+        self._until_sweep = 0
+
+    def step(self, place: Place, frame: FrameType) -> None:
+        """Before each op, while attentive."""
+        if place.point is not self._point:
+            self._point = place.point
+            self._reads.pop(place.point, None)
+            if self._assertion and not self._assertion.includes(place):
+                self._close_assertion()
+            if self._private:
+                self._claim(frame, ended=False)
+        self._until_sweep -= 1
+        if self._until_sweep < 0:
+            self._sweep()
+
+    def made(self, holder: Holder, place: Place, *, overwrote: bool = False) -> None:
+        """A value was made or written. It is a result unless something reads it."""
+        if overwrote:
+            self._strike(holder.root or holder)
+        if holder.node.origins:
+            self._attend(place)
+            unread = _Unread(holder, holder.node, place, threading.get_ident())
+            self._unread.setdefault(id(holder.root or holder), {})[id(holder)] = unread
+            if not place.direct:
+                self._private.add(unread)
+
+    def read(
+        self, op: str, holders: Sequence[Holder], place: Place, frame: FrameType, *, consumes: bool = True
+    ) -> None:
+        """An op read these values, which have origins."""
+        self._attend(place)
+        nodes = [holder.node for holder in holders]
+        self._reads.setdefault(place.point, (place.site, deque(maxlen=_MAX_READS)))[1].extend(nodes)
+        tests = op in ops.TESTS or op in ops.EQUALITIES
+        if (tests or op == "number" or not place.direct) and syntax.in_assertion(place.site):
+            self._assertion = self._assertion or Assertion(place, self._recorder.next_id)
+            self._assertion.saw(op, nodes, place)
+        elif not place.direct:
+            self._read_by_library(nodes, place, frame, tests)
+        elif (tests or not consumes) and not syntax.chooses_a_replacement(place.site):
+            # To branch on a computed NaN is not to handle it. A missing value, or a compared Inf, is settled.
+            compared = op not in ops.TESTS
+            holders = [holder for holder in holders if not _was_computed(holder.node, nans_only=compared)]
+        for holder in holders:
+            self._strike(holder)
+
+    def touch(self, holders: Sequence[Holder], place: Place, frame: FrameType) -> None:
+        """A library took these as they are. That reads them, unless it is only passing its own work on."""
+        self._attend(place)
+        if older := [holder for holder in holders if not _made_in(holder.node, place)]:
+            self.read("asarray", older, place, frame)
+
+    def left_behind(self, node: Node) -> None:
+        """The block ended with this in a variable, and no op ever looked at it."""
+        if _was_computed(node):
+            self.result(node, "unread", node.site)
+
+    def _read_by_library(self, nodes: list[Node], place: Place, frame: FrameType, tests: bool) -> None:
+        """pandas and others test for NaN and write their own text in its place, so we never see it formatted."""
+        library = place.site.library
+        if library is None or library.package in _INSPECTORS:
+            return
+        if library.entry in _SAVERS:
+            for node in nodes:
+                if tests or not _made_in(node, place):
+                    self.result(node, "saved", place.site)
+        elif tests and any(inner.f_code.co_name in _PRINTERS for inner in library_frames(frame)):
+            for node in nodes:
+                self.result(node, "printed", place.site)
+
+    def left(self, holder: Holder, how: How, place: Place, frame: FrameType) -> None:
+        """A value was printed, saved or turned into a Python number."""
+        node, library = holder.node, place.site.library
+        if node.origins:
+            self.read("number", [holder], place, frame)
+            if library and self._assertion and self._assertion.includes(place):
+                return
+        # What a library formats for the user leaves. What it converts, it may only be using.
+        if library is None or (how == "printed" and library.package not in _INSPECTORS and not _made_in(node, place)):
+            self.result(node, how, place.site)
+
+    def result(self, node: Node, how: How, site: Site | None, when: float | None = None) -> None:
+        when = self._recorder.next_id - 0.5 if when is None else when
+        result = Result(node, how, site)
+        if not node.origins:
+            self._clean.append((when, result))
+            return
+        # A loop that prints a NaN on every pass has one result: the first value, as late as the last.
+        shape = node.size == 1, node.spread > 0, bool(node.nans), bool(node.infs)
+        kinds = frozenset((origin.key, origin.expected) for origin in node.origins)
+        key = (node, how) if self._recorder.keeps_history else (site, how, shape, kinds)
+        if key in self._bad:
+            before, result = self._bad[key]
+            self._bad[key] = max(when, before), result
+            return
+        self._bad[key] = when, result
+        pin(node.origins)
+        if self._recorder.on_event:
+            self._recorder.on_event(result)
+
+    def reads_at(self, file: str, first: int, last: int) -> list[Node]:
+        """The bad values that libraries read for these lines, the last time that they ran."""
+        calls = [nodes for site, nodes in self._reads.values() if site.file == file and first <= site.line <= last]
+        return list(dict.fromkeys(node for nodes in calls for node in nodes))
+
+    def consume(self, holders: Iterable[Holder]) -> None:
+        """Code that we cannot see read these."""
+        for holder in holders:
+            self._strike(holder)
+
+    def raised(self, traceback: TracebackType | None) -> None:
+        """The program ends with an exception: the arguments of the call that raised it are results."""
+        last = None
+        while traceback is not None:
+            last = traceback if code_of(traceback.tb_frame).role is Role.USER else last
+            traceback = traceback.tb_next
+        if last is None:
+            return
+        if self._assertion and self._assertion.covers(last.tb_frame.f_code.co_filename, last.tb_lineno):
+            self._assertion = None
+        path = syntax.statements_around(last.tb_frame.f_code.co_filename, last.tb_lineno)
+        first, final = syntax.lines_of(path[-1]) if path and syntax.is_check(path[-1]) else (0, -1)
+        point = code_of(last.tb_frame).points.get(last.tb_lasti)
+        for read_at, (site, nodes) in list(self._reads.items()):
+            if read_at is point or (site.file == last.tb_frame.f_code.co_filename and first <= site.line <= final):
+                for node in nodes:
+                    if (
+                        node is nodes[-1]
+                        or node.site is None
+                        or (node.site.file, node.site.line) != (site.file, site.line)
+                    ):
+                        self.result(node, "raised", site)
+
+    def close(self, frame: FrameType | None, kept: Iterable[Any]) -> None:
+        self._close_assertion()
+        self._claim(frame, ended=True, kept=kept)
+        for unread in [unread for group in self._unread.values() for unread in group.values()]:
+            node = unread.node if unread.holder() is None else self._values.rescan(unread.holder, frame)
+            self._never_read(node, unread)
+        self.forget_unread()
+
+    def forget_unread(self) -> None:
+        self._unread.clear()
+        self._private.clear()
+
+    def results(self, unread: bool = True) -> list[tuple[float, Result]]:
+        """Each with the time at which it was reached. `unread`: with the bad values that nothing has read so far."""
+        waiting = [each for group in self._unread.values() for each in group.values()] if unread else []
+        waiting = [each for each in waiting if each not in self._private and _is_computed_value(each.node, each.place)]
+        return [
+            *self._clean,
+            *self._bad.values(),
+            *((u.node.id, Result(u.node, "unread", u.place.site)) for u in waiting),
+        ]
+
+    def _attend(self, place: Place) -> None:
+        self.attentive = True
+        self._point = place.point
+
+    def _strike(self, holder: Holder) -> None:
+        key = id(holder.root or holder)
+        if group := self._unread.get(key):
+            struck = list(group) if holder.root is None else [id(holder), key]
+            self._private.difference_update([group.pop(each) for each in struck if each in group])
+            if not group:
+                del self._unread[key]
+
+    def _drop(self, unread: _Unread) -> None:
+        self._private.discard(unread)
+        key = id(unread.holder.root or unread.holder)
+        group = self._unread.get(key, {})
+        if group.get(id(unread.holder)) is unread:
+            del group[id(unread.holder)]
+            if not group:
+                del self._unread[key]
+
+    def _claim(self, frame: FrameType | None, ended: bool, kept: Iterable[Any] = ()) -> None:
+        """Of the values made in library calls that have returned, keep those that the user's code got."""
+        frames = list(user_frames(frame))
+        running = set() if ended else {point_of(user) for user in frames}
+        thread = threading.get_ident()
+        done = [u for u in self._private if ended or (u.thread == thread and u.place.point not in running)]
+        held = self._held_by(frames, kept) if any(unread.holder() is not None for unread in done) else {}
+        for unread in done:
+            self._drop(unread)
+            if holder := held.get(id(unread.holder.root or unread.holder)):
+                unread.holder, unread.node = holder, self._values.rescan(holder, frame)
+                self._unread.setdefault(id(holder.root or holder), {})[id(holder)] = unread
+            elif (
+                unread.holder() is None and unread.node.id == self._recorder.next_id - 1 and _was_computed(unread.node)
+            ):
+                # It is gone, but a call's last op is what the call returns.
+                self._never_read(unread.node, unread)
+
+    def _held_by(self, frames: list[FrameType], kept: Iterable[Any]) -> dict[int, Holder]:
+        roots = list(kept)
+        for frame in frames:
+            with Variables(frame) as variables:
+                roots += [value for name, value in list(variables.locals.items()) if not str(name).startswith("__")]
+        return {id(holder.root or holder): holder for holder in reversed(self._values.holders_among(contents(roots)))}
+
+    def _sweep(self) -> None:
+        everything = [unread for group in self._unread.values() for unread in group.values()]
+        self._until_sweep = 2 * len(everything)
+        for unread in everything:
+            if unread.holder() is not None:
+                continue
+            if unread not in self._private:
+                self._drop(unread)
+                self._never_read(unread.node, unread)
+            elif unread.node.id < self._recorder.next_id - 1:
+                self._drop(unread)
+
+    def _never_read(self, node: Node, unread: _Unread) -> None:
+        if _is_computed_value(node, unread.place):
+            self.result(node, "unread", unread.place.site, when=unread.node.id)
+
+    def _close_assertion(self) -> None:
+        assertion, self._assertion = self._assertion, None
+        for node in assertion.passed() if assertion else ():
+            self.result(node, "compared", assertion and assertion.site)
+
+
+def _is_computed_value(node: Node, place: Place) -> bool:
+    """Data that was only loaded, written or rearranged is not."""
+    return _was_computed(node) or bool(node.origins and node.spread and place.direct)
+
+
+def _was_computed(node: Node, nans_only: bool = False) -> bool:
+    origins = [origin for origin in node.origins if origin.kind == "nan" or not nans_only]
+    return any(origin.source in ("computed", "library") for origin in origins)
+
+
+def _made_in(node: Node, place: Place) -> bool:
+    made, site = node.site, place.site
+    return made is not None and (made.file, made.line, made.start, made.end) == (
+        site.file,
+        site.line,
+        site.start,
+        site.end,
+    )

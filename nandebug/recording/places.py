@@ -1,0 +1,163 @@
+"""Call sites: found cheaply for each op, and read from the source once."""
+
+import dis
+import linecache
+import re
+import sys
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from nandebug.graph import LibraryCall, Site
+from nandebug.recording.frames import CODES, Point, Role, code_of, point_of
+from nandebug.recording.variables import Variables
+
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
+_CALLEE = re.compile(rf"({_DOTTED_NAME.pattern})\(")
+_NON_FINITE_WORD = re.compile(r"(?<![a-z])(nan|inf|infty|infinity)(?![a-z_])", re.IGNORECASE)
+_COMMENT = re.compile(r"#[^\n\"']*$", re.MULTILINE)
+_COMPILED = ("cython_function_or_method", "fused_cython_function", "method_descriptor", "builtin_function_or_method")
+
+
+class Place:
+    """A `Site`, with what the recorder needs to know of it while the program runs."""
+
+    __slots__ = ("direct", "last_line", "names", "point", "site", "writes_non_finite")
+
+    def __init__(self, site: Site, point: Point, text: str, last_line: int, names: tuple[str, ...]) -> None:
+        self.site = site
+        self.point = point  # the user's instruction, shared by all the ops of one library call
+        self.direct = site.library is None
+        self.last_line = last_line
+        self.names = names  # the variables that the expression may mention
+        self.writes_non_finite = writes_non_finite(text)
+
+
+def writes_non_finite(source: str) -> bool:
+    """Whether the source spells out a NaN or an Inf."""
+    return _NON_FINITE_WORD.search(_COMMENT.sub("", source).replace("equal_nan", "")) is not None
+
+
+def place_of(frame: FrameType, point: Point) -> Place | None:
+    """Where an op called from `frame` is blamed. None for our own ops, and while a library is being imported."""
+    if point.role is Role.USER:
+        place: Place | None = point.places.get(None)
+        if place is not None:
+            return place
+    inner = entry = None
+    user: FrameType | None = frame
+    while user is not None:
+        role = (CODES.get(id(user.f_code)) or code_of(user)).role
+        if role is Role.USER:
+            break
+        if role is Role.LIBRARY:
+            inner, entry = inner or user, user
+        elif role is Role.UNRECORDED:
+            return None
+        user = user.f_back
+    if user is None:
+        # An installed program, or a thread that runs a library's function: there is no better line.
+        user, inner, entry = inner or frame, None, None
+    user_point = point_of(user)
+    key = entry and (point, id(entry.f_code))
+    place = user_point.places.get(key)
+    if place is None:
+        place = user_point.places[key] = _new_place(user, user_point, inner, entry)
+    return place
+
+
+def _new_place(user: FrameType, point: Point, inner: FrameType | None, entry: FrameType | None) -> Place:
+    code = user.f_code
+    instructions, numbers = _instructions(code)
+    number = numbers[user.f_lasti]
+    span = instructions[number].positions or dis.Positions()
+    line = span.lineno or user.f_lineno or 0
+    last_line = span.end_lineno or line
+    linecache.lazycache(code.co_filename, user.f_globals)
+    site = site_at(code.co_filename, code.co_name, line, span.col_offset, span.end_col_offset, last_line)
+    # Just the expression: in `np.where(np.log(x) > 0, y, np.nan)`, it is not `log` that writes a NaN.
+    text = site.source[site.start : site.end] + "".join(linecache.getlines(code.co_filename)[line:last_line])
+    if instructions[number].opname.startswith("STORE_"):
+        text += site.source[site.end :]
+    site.target = _target(instructions[number + 1 : number + 6])
+    if inner is not None and entry is not None:
+        site.library = _library_call(inner, entry)
+    elif compiled := _compiled_callee(user, site):
+        site.library, site.target = compiled, None
+    names = _DOTTED_NAME.findall(text) if text else [*code.co_varnames, *code.co_freevars, *code.co_names]
+    return Place(site, point, text, last_line, tuple(dict.fromkeys(names)))
+
+
+def site_at(file: str, function: str, line: int, start: int | None, end: int | None, last_line: int) -> Site:
+    """`start` and `end` count UTF-8 bytes, as the compiler does."""
+    source = _text(linecache.getline(file, line).rstrip())
+    raw = source.encode()
+    start, end = (len(raw[:column].decode(errors="ignore")) for column in (start or 0, end or 0))
+    return Site(_text(file), line, function, source, start, end if last_line == line else len(source))
+
+
+def _text(text: str) -> str:
+    """A path may hold bytes that are no text, which JSON cannot carry."""
+    return text.encode(errors="replace").decode()
+
+
+@lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int]]:
+    """A function's instructions, and the number of the one that is running at each offset."""
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    ends = [*(instruction.offset for instruction in instructions[1:]), len(code.co_code)]
+    numbers = dict.fromkeys(range(0, len(code.co_code), 2), 0)
+    for number, (instruction, end) in enumerate(zip(instructions, ends, strict=True)):
+        # Python 3.11 makes some calls from the PRECALL that comes before their CALL.
+        numbers.update(dict.fromkeys(range(instruction.offset, end, 2), number + (instruction.opname == "PRECALL")))
+    return instructions, numbers
+
+
+def _target(following: list[dis.Instruction]) -> str | None:
+    """The variable or attribute that these instructions store the value in."""
+    parts: list[str] = []
+    for instruction in following:
+        opname, name = instruction.opname, instruction.argval
+        if opname == "STORE_ATTR":
+            return ".".join([*parts, name])
+        if not parts and opname.startswith(("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")):
+            name = name[0] if isinstance(name, tuple) else name
+            # pytest keeps the parts of an assertion in variables such as `@py_assert1`.
+            return str(name) if name.isidentifier() else None
+        loads_owner = not parts and opname.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF"))
+        if isinstance(name, str) and (loads_owner or (parts and opname == "LOAD_ATTR")):
+            parts.append(name)
+        elif parts or opname != "COPY":
+            break
+    return None
+
+
+def _library_call(inner: FrameType, entry: FrameType) -> LibraryCall:
+    file, line = inner.f_code.co_filename, inner.f_lineno or 0
+    package = str(entry.f_globals.get("__name__", "")).partition(".")[0]
+    source = _text(linecache.getline(file, line).strip())
+    return LibraryCall(package, entry.f_code.co_name, _text(file), line, inner.f_code.co_name, source)
+
+
+def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
+    """Compiled code has no frame, so the ops that `rng.normal(...)` runs would look like the user's own."""
+    match = _CALLEE.match(site.source, site.start, site.end)
+    if match is None or not _closes_at_end(site.source[match.end() - 1 : site.end]):
+        return None
+    with Variables(user) as variables:
+        callee = variables.get(match[1])
+    if type(callee).__name__ not in _COMPILED:
+        return None
+    module = str(getattr(getattr(callee, "__objclass__", callee), "__module__", None))
+    package = module.partition(".")[0]
+    if package in (*sys.stdlib_module_names, "None", "numpy") and not module.startswith("numpy.random"):
+        return None
+    return LibraryCall(package, callee.__name__, "", 0, callee.__name__, "")
+
+
+def _closes_at_end(brackets: str) -> bool:
+    depth = 0
+    for character in brackets[:-1]:
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return False
+    return brackets.endswith(")")

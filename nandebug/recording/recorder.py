@@ -1,0 +1,132 @@
+"""The log of nodes and origins, and how much of it is kept."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nandebug.graph import Node, Origin, Result, Site
+
+VALUE_BUDGET = 1 << 30  # bytes of test values under `record()`
+WINDOW = 2000  # without test values, between this many nodes and twice as many are kept
+MAX_DEPTH = 100  # older nodes this far from an origin link straight to it
+RUN_UP = 40
+PINNED_LEVELS = 7
+
+allowing: ContextVar[bool] = ContextVar("allowing", default=False)
+
+
+class Passes:
+    """The ops that one site has run."""
+
+    __slots__ = ("count", "operands")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.operands: deque[tuple[Node, ...]] = deque(maxlen=RUN_UP)
+
+
+class Recorder:
+    def __init__(
+        self, keep_values: bool, keep_history: bool, on_event: Callable[[Origin | Result], None] | None
+    ) -> None:
+        self.keeps_values = keep_values
+        self.keeps_history = keep_history
+        self.on_event = on_event
+        self.nodes: list[Node] = []
+        self.next_id = 0
+        self.ops = 0
+        self.first_origins: dict[object, Origin] = {}
+        self.passes: dict[Site | None, Passes] = {}
+        self.unchecked: dict[str, bool] = {}  # True where it was the program's own work
+        self.notes: set[str] = set()
+        self._limit = math.inf if keep_history else 2 * WINDOW
+        self._budget = VALUE_BUDGET
+        self._recent_values: deque[tuple[Node, int]] = deque()
+
+    def add(
+        self,
+        op: str,
+        operands: tuple[Node, ...],
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any] | None,
+        site: Site | None,
+    ) -> Node:
+        node = Node(self.next_id, op, operands, shape, dtype, site)
+        self.next_id += 1
+        self.nodes.append(node)
+        if len(self.nodes) > self._limit:
+            self._forget_old_nodes()
+        return node
+
+    def count_op(self, site: Site, operands: tuple[Node, ...]) -> None:
+        self.ops += 1
+        passes = self.passes.get(site)
+        if passes is None:
+            passes = self.passes[site] = Passes()
+        passes.count += 1
+        passes.operands.append(operands)
+
+    def affords(self, node: Node, size: int) -> bool:
+        """Whether this node is to keep a test value of so many bytes. Without history, old values make room."""
+        if not self.keeps_values:
+            return False
+        if size > self._budget:
+            self.notes.add(f"Test values past {VALUE_BUDGET >> 20} MiB were dropped. The labels are exact.")
+            while self._recent_values and self._budget < size <= VALUE_BUDGET:
+                self._release_oldest_value()
+            if size > self._budget:
+                return False
+        self._budget -= size
+        if not self.keeps_history:
+            self._recent_values.append((node, size))
+        return True
+
+    def _release_oldest_value(self) -> None:
+        node, size = self._recent_values.popleft()
+        if not node.pinned:
+            node.kept = None
+            self._budget += size
+
+    def log_origin(self, origin: Origin) -> None:
+        node = origin.node
+        origin.allowed = allowing.get()
+        if passes := self.passes.get(node.site):
+            origin.iteration = passes.count
+            alike = [operands for operands in passes.operands if len(operands) == len(node.operands)]
+            for item in origin.evidence:
+                if item.position is not None and len(alike) > 1:
+                    item.run_up = [_root_mean_square(operands[item.position]) for operands in alike]
+        if self.first_origins.setdefault(origin.key, origin) is origin:
+            pin([origin])
+            if self.on_event:
+                self.on_event(origin)
+
+    def _forget_old_nodes(self) -> None:
+        for node in self.nodes[:-WINDOW]:
+            if node.operands and not node.pinned and not (node.origins and node.depth < MAX_DEPTH):
+                node.operands = tuple(origin.node for origin in node.origins if origin.node.id < node.id)
+                node.cut = True
+                node.destroys = node.view_of = None
+        del self.nodes[:-WINDOW]
+        while self._recent_values and self._recent_values[0][0].id < self.nodes[0].id:
+            self._release_oldest_value()
+        self.notes.add(f"Only the last {WINDOW} or so ops were kept, and the history of each NaN and Inf.")
+
+
+def pin(origins: Iterable[Origin]) -> None:
+    """Keep the few ops before these origins, which say how their operands came about."""
+    level = {made.node for origin in origins for made in (origin, origin.inf) if made}
+    for _ in range(PINNED_LEVELS):
+        for node in level:
+            node.pinned = True
+        level = {operand for node in level for operand in node.operands}
+
+
+def _root_mean_square(node: Node) -> float | None:
+    if node.norm is None or node.norm == math.inf or not node.size:
+        return None
+    return node.norm / math.sqrt(node.size)

@@ -1,0 +1,99 @@
+"""Looking for NaN and Inf. Nearly every array is clean, so that is proved in one pass and counted only on failure."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nandebug.graph.values import Array
+
+CLEAN, NAN, INF = 0, 1, 2
+UNMEASURED = -1.0
+
+# Unlike `dot`, it ignores the user's `errstate`. Taken from under its dispatcher, it skips our hooks too.
+_vdot = np.vdot.__wrapped__  # type: ignore[attr-defined]
+_EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
+
+
+def _by_dot(array: Array) -> float | None:
+    if not array.flags.c_contiguous:
+        array = array.ravel("K")
+    # A NumPy scalar's own conversions are hooked, and `sqrt` reads a float64 without them.
+    norm = math.sqrt(_vdot(array, array).real)
+    return norm if norm < math.inf else _exactly(array)
+
+
+def _exactly(array: Array) -> float | None:
+    return finite_norm(array) if np.isfinite(array).all() else None
+
+
+def _widened(array: Array) -> float | None:
+    exponent = _EXPONENT_BITS.get(array.dtype.type.__name__)
+    if exponent and array.size > 10_000 and array.dtype.isnative:
+        return UNMEASURED if (array.view(np.uint16) & 0x7FFF).max() < exponent else None
+    with np.errstate(all="ignore"):
+        return _by_dot(widen(array))
+
+
+def _exact_type(_: Array) -> float:
+    return UNMEASURED
+
+
+class _Scanners(dict[type, Callable[[Array], float | None] | None]):
+    """By scalar type; None for a type that is not numeric."""
+
+    def __missing__(self, scalar: type) -> Callable[[Array], float | None] | None:
+        scanner: Callable[[Array], float | None] | None = None
+        if scalar.__module__ == "ml_dtypes":
+            scanner = _exact_type if "int" in scalar.__name__ else _widened
+        elif issubclass(scalar, np.inexact):
+            scanner = _widened if scalar is np.float16 else _by_dot
+        elif issubclass(scalar, np.integer | np.bool_) and not issubclass(scalar, np.timedelta64):
+            scanner = _exact_type
+        self[scalar] = scanner
+        return scanner
+
+
+SCANNERS = _Scanners()
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return SCANNERS[dtype.type] is not None
+
+
+def is_inexact(dtype: np.dtype[Any] | None) -> bool:
+    return dtype is not None and SCANNERS[dtype.type] not in (None, _exact_type)
+
+
+def scan(array: Array) -> float | None:
+    """None if the array holds a NaN or Inf. Otherwise its norm, or `UNMEASURED`."""
+    scanner = SCANNERS[array.dtype.type]
+    return UNMEASURED if scanner is None else scanner(array)
+
+
+def widen(array: Array) -> Array:
+    """The same numbers in a type that all of NumPy can compute with."""
+    if SCANNERS[array.dtype.type] is _widened:
+        return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
+    return array
+
+
+def finite_norm(array: Array) -> float:
+    with np.errstate(all="ignore"):
+        sizes = np.abs(widen(array[np.isfinite(array)]))
+        largest = sizes.max(initial=0)
+        return float(largest) * math.sqrt(np.square(sizes / largest).sum()) if largest else 0.0
+
+
+def kinds_of(array: Array) -> Array:
+    """`CLEAN`, `NAN` or `INF` for each element. A complex number that has both is `NAN`."""
+    kinds = np.zeros(array.shape, np.int8)
+    if is_inexact(array.dtype):
+        np.multiply(np.isinf(array), np.int8(INF), out=kinds)
+        np.copyto(kinds, NAN, where=np.isnan(array))
+    return kinds
+
+
+def first_true(mask: Array) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))

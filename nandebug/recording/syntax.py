@@ -1,0 +1,131 @@
+"""What the user's source says about the statement that an op belongs to."""
+
+import ast
+import linecache
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+
+from nandebug.graph import Site
+
+Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+_parsed: dict[str, tuple[list[str], ast.Module]] = {}
+
+
+def _parse(source: str) -> ast.Module:
+    # The compiler has already said what it had to say about this file.
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
+
+
+def module_of(file: str) -> ast.Module:
+    lines = linecache.getlines(file)
+    if file not in _parsed or _parsed[file][0] is not lines:
+        if len(_parsed) > 64:
+            _parsed.clear()
+        _parsed[file] = lines, _parse("".join(lines))
+    return _parsed[file][1]
+
+
+def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    for field in ("body", "orelse", "finalbody"):
+        yield getattr(node, field, [])
+    for clause in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield clause.body
+
+
+def statements_around(file: str, line: int) -> list[ast.stmt]:
+    """Those that enclose the line, from the outermost in."""
+    path: list[ast.stmt] = []
+    node: ast.AST = module_of(file)
+    while inner := [s for block in blocks(node) for s in block if s.lineno <= line <= (s.end_lineno or 0)]:
+        node = inner[0]
+        path.append(inner[0])
+    return path
+
+
+def scope_of(file: str, path: list[ast.stmt]) -> Scope:
+    return next((s for s in reversed(path[:-1]) if isinstance(s, _FUNCTIONS)), module_of(file))
+
+
+def statements_in(scope: ast.AST) -> Iterator[ast.stmt]:
+    """In source order, without those of inner functions and classes."""
+    for block in blocks(scope):
+        for statement in block:
+            if not isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
+                yield statement
+                yield from statements_in(statement)
+
+
+def own_parts(statement: ast.stmt) -> Iterator[ast.AST]:
+    """All that is in a statement but for the statements nested in it."""
+    for child in ast.iter_child_nodes(statement):
+        if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+            yield from ast.walk(child)
+
+
+def dotted(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Attribute):
+        owner = dotted(node.value)
+        return owner and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def stored_names(statement: ast.stmt) -> set[str]:
+    stores = (part for part in own_parts(statement) if isinstance(getattr(part, "ctx", None), ast.Store))
+    return {name for part in stores if (name := dotted(part))}
+
+
+@lru_cache(maxsize=4096)
+def in_assertion(site: Site) -> bool:
+    path = statements_around(site.file, site.line)
+    statement = path[-1] if path else None
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return (dotted(statement.value.func) or "").rpartition(".")[2].startswith("assert")
+    return isinstance(statement, ast.Assert)
+
+
+@lru_cache(maxsize=4096)
+def chooses_a_replacement(site: Site) -> bool:
+    """Whether this test picks another value, as in `if np.isnan(r): r = 0`, and does not just give up."""
+    path = statements_around(site.file, site.line)
+    if not path:
+        return False
+    statement = path[-1]
+    if any(isinstance(part, ast.IfExp) and _covers(part.test, site) for part in own_parts(statement)):
+        return True
+    if not isinstance(statement, ast.If):
+        return False
+    tested = {name for part in ast.walk(statement.test) if (name := dotted(part))}
+    return any(_replaces(inner, tested) for inner in (*statement.body, *statement.orelse))
+
+
+def _covers(node: ast.expr, site: Site) -> bool:
+    start = len(site.source[: site.start].encode())
+    return (node.lineno, node.col_offset) <= (site.line, start) < (node.end_lineno or 0, node.end_col_offset or 0)
+
+
+def _replaces(statement: ast.stmt, tested: set[str]) -> bool:
+    if isinstance(statement, ast.Return):
+        value = statement.value.operand if isinstance(statement.value, ast.UnaryOp) else statement.value
+        return isinstance(value, ast.Constant) and type(value.value) in (int, float)
+    return isinstance(statement, ast.Assign) and bool(stored_names(statement) & tested)
+
+
+def is_check(statement: ast.stmt) -> bool:
+    """Whether an exception from this statement is about all the values in it."""
+    return isinstance(statement, ast.Assert | ast.Raise)
+
+
+def lines_of(statement: ast.stmt) -> tuple[int, int]:
+    return statement.lineno, statement.end_lineno or statement.lineno
+
+
+def text_of(file: str, first: int, last: int) -> str:
+    return "".join(linecache.getlines(file)[first - 1 : last])

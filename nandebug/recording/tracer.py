@@ -1,0 +1,227 @@
+"""Element tracing: carry each bad element's origins through an op, and start an origin where none explains it.
+
+This runs as each op is recorded, on `Flow`s that know no framework. The graph then says of every node which origins
+its elements came from, so a verdict needs neither the values nor the history in between.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from nandebug.graph import Node, Origin, ops
+from nandebug.graph.node import Source
+from nandebug.graph.values import Array
+from nandebug.recording import evidence
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Blame, Taint, blame_for, joined, merge, relabel
+from nandebug.recording.flow import Elements, Flow, Term
+from nandebug.recording.recorder import Recorder
+from nandebug.recording.scan import INF, NAN, finite_norm, first_true, is_inexact, kinds_of
+
+# An op can make NaNs from Infs of many origins. Beyond this many, the rest share one.
+_MAX_CAUSES = 8
+_MAX_GROUPS = 16
+_ABSORBING = {"multiply": 0, "logical_and": 0, "bitwise_and": 0, "logical_or": 1}
+
+
+def visible_kinds(value: Elements) -> Array:
+    kinds = kinds_of(value.values)
+    return kinds if value.hidden is None else np.asarray(kinds * ~value.hidden)
+
+
+def first_position(value: Elements, chosen: Array) -> tuple[int, ...]:
+    """In row-major order."""
+    if value.coords is None:
+        return first_true(chosen)
+    coords = value.coords()[:, chosen.ravel()]
+    return tuple(coords[:, np.lexsort(coords[::-1])[0]].tolist())
+
+
+def describe(node: Node, value: Elements, kinds: Array) -> None:
+    """Set the node's counts and origins from its elements."""
+    node.nans = int(np.count_nonzero(kinds == NAN))
+    node.infs = int(np.count_nonzero(kinds)) - node.nans
+    if node.nans or node.infs:
+        node.first_bad = first_position(value, kinds == (NAN if node.nans else INF))
+    if node.nans and "complex" in value.values.dtype.name:
+        node.infs = int(np.count_nonzero(np.isinf(value.values) & (kinds != 0)))
+    if value.hidden is not None and value.coords is None:
+        node.stored = int(np.count_nonzero(~value.hidden))
+    if value.taint is not None:
+        inherit(node, value.taint.blames.values())
+
+
+def inherit(node: Node, blames: Iterable[Blame]) -> None:
+    blame = joined(GARBAGE, blames)
+    node.origins, node.opaque = blame.origins, blame.opaque
+    if sources := [operand for operand in node.operands if not set(operand.origins).isdisjoint(node.origins)]:
+        node.depth = 1 + max(operand.depth for operand in sources)
+        node.spread = (node.op not in ops.MOVES) + max(operand.spread for operand in sources)
+
+
+def note_drops(node: Node, operands: Iterable[Node]) -> None:
+    for operand in operands:
+        for origin in operand.origins:
+            if origin not in node.origins and not any(made.inf is origin for made in node.origins):
+                origin.dropped_by = node.op, node.site
+
+
+def new_origin(node: Node, value: Elements, chosen: Array, kind: int, source: Source) -> Origin:
+    index = first_position(value, chosen)
+    origin = Origin(node, "nan" if kind == NAN else "inf", source, index, int(np.count_nonzero(chosen)))
+    origin.negative = kind == INF and bool(np.asarray(value.values[chosen][:1]).real[0] < 0)
+    return origin
+
+
+class Trace:
+    """The tracing of one output of one op."""
+
+    def __init__(self, recorder: Recorder, node: Node, output: Elements, flow: Flow) -> None:
+        self._recorder = recorder
+        self._node = node
+        self._output = output
+        self._flow = flow
+        self._blames: dict[int, Blame] = dict(flow.moved.blames) if flow.moved else {}
+        for term in flow.terms:
+            self._blames.update(term.operand.taint.blames if term.operand.taint else {})
+        self.kinds = visible_kinds(output)
+        self.made: list[Origin] = []
+
+    def run(self, source: Source, garbles: bool) -> Taint | None:
+        """`source` is for elements that nothing explains. `garbles`: a NaN that goes in comes out as garbage."""
+        labels = np.zeros(self.kinds.shape, np.int32)
+        from_nan = self._reach(NAN)
+        is_nan, is_inf = self.kinds == NAN, self.kinds == INF
+        any_nan, any_inf = is_nan.any(), is_inf.any()
+        if any_nan:
+            self._label_nans(labels, is_nan, from_nan, source)
+        if any_inf:
+            self._label_infs(labels, is_inf, from_nan, source)
+        garbage = self._garbage(from_nan, garbles)
+        if garbage is not None:
+            np.copyto(labels, garbage, where=self.kinds == 0)
+        return Taint(labels, self._blames).trimmed()
+
+    def _label_nans(self, labels: Array, is_nan: Array, from_nan: Array | None, source: Source) -> None:
+        skips = self._node.op in ops.SKIPS_NAN
+        if from_nan is not None:
+            np.copyto(labels, from_nan, where=is_nan)
+        new = is_nan & (labels == 0)
+        if not (skips or new.any()):
+            return
+        from_inf = self._reach(INF)
+        if from_inf is None:
+            self._start(labels, new, NAN, source)
+            return
+        causes = np.broadcast_to(from_inf, labels.shape)
+        if skips:
+            new = new | (is_nan & (causes != 0))
+        for number, cause in enumerate(np.unique(causes[new])[::-1][:_MAX_CAUSES].tolist(), start=1):
+            chosen = new & (causes == cause if number < _MAX_CAUSES else causes <= cause)
+            candidates = self._blames[cause].origins if cause else ()
+            # Beside a deliberate -Inf mask, an overflow is the fault.
+            inf = min(candidates, key=lambda origin: origin.source != "computed", default=None)
+            self._start(labels, chosen, NAN, source, inf)
+
+    def _label_infs(self, labels: Array, is_inf: Array, from_nan: Array | None, source: Source) -> None:
+        by_sign = self._node.op in ops.SELECTS and self._output.values.dtype.kind == "f"
+        for sign in (1, -1) if by_sign else (0,):
+            if (from_inf := self._reach(INF, sign)) is not None:
+                np.copyto(labels, from_inf, where=self._output.values == sign * math.inf if sign else is_inf)
+        if from_nan is not None and any(term.operand.values.dtype.kind == "c" for term in self._flow.terms):
+            # A complex number can be NaN in one part and Inf in the other.
+            np.copyto(labels, relabel(from_nan, self._blames, INF), where=is_inf & (labels == 0))
+        self._start(labels, is_inf & (labels == 0), INF, source)
+
+    def _start(self, labels: Array, chosen: Array, kind: int, source: Source, inf: Origin | None = None) -> None:
+        if not chosen.any():
+            return
+        origin = new_origin(self._node, self._output, chosen, kind, "computed" if inf else source)
+        origin.inf = inf
+        if origin.source == "computed":
+            origin.evidence = evidence.gather(self._node, self._flow, self._output, origin.index)
+        self._recorder.log_origin(origin)
+        self.made.append(origin)
+        blame = blame_for(kind, [origin])
+        self._blames[blame.label] = blame
+        labels[chosen] = blame.label
+
+    def _garbage(self, from_nan: Array | None, garbles: bool) -> Array | None:
+        garbage = self._reach(GARBAGE)
+        if garbage is not None and self._node.op in _ABSORBING:
+            for term in self._flow.terms:
+                operand = term.operand
+                if operand.coords is None and self._output.coords is None and not operand.destroyed:
+                    clean = True if operand.taint is None else operand.taint.labels == 0
+                    garbage = garbage * ~(clean & (operand.values == _ABSORBING[self._node.op]))
+        if garbles:
+            casts = self._node.op not in ops.GARBLES
+            for labels in (from_nan, self._reach(INF) if casts else None):
+                if labels is not None:
+                    # A missing value that fails a comparison is being skipped.
+                    made = labels if casts else labels * np.isin(labels, list(self._computed()))
+                    garbage = merge(garbage, relabel(np.asarray(made), self._blames, GARBAGE), self._blames)
+        return garbage
+
+    def _computed(self) -> Iterator[int]:
+        for label, blame in self._blames.items():
+            if any(origin.source == "computed" for origin in blame.origins):
+                yield label
+
+    def _reach(self, kind: int, sign: int = 0) -> Array | None:
+        """For each output element, the label of the operand elements of this kind that it depends on."""
+        reach = None
+        if (moved := self._flow.moved) and any(label & KIND_BITS == kind for label in moved.blames):
+            reach = np.asarray(moved.labels * (moved.labels & KIND_BITS == kind))
+        for term in self._flow.terms:
+            for labels in self._groups(term, kind, sign):
+                pulled = self._flow.pull(term, labels, self._output)
+                if not self._flow.exact and not labels.all():
+                    pulled = relabel(pulled, self._blames, kind, self._node.op)
+                reach = merge(reach, pulled, self._blames)
+        return reach
+
+    def _groups(self, term: Term, kind: int, sign: int) -> Iterator[Array]:
+        """The operand's labels of one kind, split so that taking the earliest of a part loses no op."""
+        taint = term.operand.taint
+        if taint is None:
+            return
+        wanted = [blame for label, blame in taint.blames.items() if label & KIND_BITS == kind]
+        labels = taint.labels
+        if wanted and sign and not term.operand.destroyed:
+            labels = np.asarray(labels * (term.operand.values == sign * math.inf))
+        if len(taint.blames) == 1:
+            yield from [labels] * len(wanted)
+            return
+        groups: dict[object, list[int]] = {}
+        for blame in wanted:
+            key = frozenset(origin.key for origin in blame.origins)
+            groups.setdefault(key if key in groups or len(groups) < _MAX_GROUPS else None, []).append(blame.label)
+        for group in groups.values():
+            yield np.asarray(labels * (labels == group[0] if len(group) == 1 else np.isin(labels, group)))
+
+
+def trace(recorder: Recorder, node: Node, output: Elements, flow: Flow, source: Source, garbles: bool) -> None:
+    """Give `output` its taint, and `node` its counts and origins."""
+    tracing = Trace(recorder, node, output, flow)
+    output.taint = tracing.run(source, garbles)
+    describe(node, output, tracing.kinds)
+    if tracing.made and is_inexact(output.values.dtype):
+        node.norm = finite_norm(output.values)
+
+
+def summary_of(nodes: Sequence[Node]) -> list[Elements]:
+    """Stand-ins for values that are gone, from what their nodes say: for an op that we could not see."""
+    summaries = []
+    for node in nodes:
+        blames = {}
+        for kind, word, count in ((NAN, "nan", node.nans), (INF, "inf", node.infs)):
+            if count and (origins := [origin for origin in node.origins if origin.kind == word]):
+                blame = blame_for(kind, origins, node.opaque)
+                blames[blame.label] = blame
+        if blames:
+            labels = np.array([*blames, 0], np.int32)
+            summaries.append(
+                Elements(np.zeros(labels.shape), labels.shape, Taint(labels, blames), node, destroyed=True)
+            )
+    return summaries

@@ -1,0 +1,126 @@
+"""Following a recorded block's work into threads, and noting the work that goes to other processes."""
+
+import functools
+import os
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextvars import ContextVar
+from multiprocessing.pool import Pool, ThreadPool
+from multiprocessing.process import BaseProcess
+from pathlib import PurePath
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from nandebug.recording.frames import hidden
+from nandebug.recording.recorder import Recorder, allowing
+
+
+class Listener(Protocol):
+    recorder: Recorder
+    closed: bool
+
+
+# A context variable, so that each asyncio task has its own.
+listening: ContextVar[tuple[Any, ...] | None] = ContextVar("listening", default=None)
+everyone: list[Any] = []  # every open listener in the process
+everywhere: list[Any] = []  # those that listen to all threads
+_inherited: WeakKeyDictionary[threading.Thread, tuple[tuple[Any, ...], bool]] = WeakKeyDictionary()
+
+_POOL_METHODS = ("apply", "apply_async", "map", "map_async", "imap", "imap_unordered", "starmap", "starmap_async")
+
+
+def listeners() -> tuple[Any, ...]:
+    """The open listeners of the running thread or task, from the outermost in."""
+    own = listening.get()
+    if own is None:
+        own, allowed = _inherited.get(threading.current_thread(), ((), False))
+        if allowed:
+            allowing.set(True)
+    return tuple(listener for listener in dict.fromkeys((*everywhere, *own)) if not listener.closed)
+
+
+def note_stranger() -> None:
+    """This thread ran an op that nobody records."""
+    name = threading.current_thread().name
+    for listener in everyone:
+        if len(listener.recorder.unchecked) < 10:
+            listener.recorder.unchecked.setdefault(f"NumPy ops outside the block, in thread {name!r}", False)
+
+
+def _note_process(what: str) -> None:
+    for listener in listeners():
+        listener.recorder.unchecked[f"{what} ran, and ops in other processes cannot be seen"] = True
+
+
+def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A pool's threads may be older than the block, so the task takes its listeners along."""
+    own, allowed = listeners(), allowing.get()
+
+    @hidden
+    def task(*args: Any, **kwargs: Any) -> Any:
+        listening_token, allowing_token = listening.set(own), allowing.set(allowed)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            listening.reset(listening_token)
+            allowing.reset(allowing_token)
+
+    return task
+
+
+def _before(original: Callable[..., Any], prepare: Callable[..., tuple[Any, ...] | None]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    @hidden
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return original(*((listeners() and prepare(*args, **kwargs)) or args), **kwargs)
+
+    return wrapper
+
+
+def _starting_thread(thread: threading.Thread) -> None:
+    _inherited[thread] = listeners(), allowing.get()
+
+
+def _starting_process(*_: Any, **__: Any) -> None:
+    _note_process("a worker process")
+
+
+def _submitting(pool: Any, /, *args: Any, **_: Any) -> tuple[Any, ...] | None:
+    if not isinstance(pool, ThreadPool | ThreadPoolExecutor):
+        _starting_process()
+    elif args:
+        return pool, _carried(args[0]), *args[1:]
+    return None
+
+
+def _opening_subprocess(_: Any, args: Any = (), *__: Any, **___: Any) -> None:
+    words = args.split() if isinstance(args, str) else args if isinstance(args, list | tuple) else ()
+    if words and isinstance(words[0], str | PurePath) and PurePath(words[0]).name.startswith("python"):
+        _note_process("a Python subprocess")
+
+
+@functools.cache
+def patches() -> list[tuple[type, str, Callable[..., Any]]]:
+    """The attributes to replace while anything is recorded."""
+
+    def wanted() -> Iterator[tuple[type, str, Callable[..., Any]]]:
+        yield threading.Thread, "start", _starting_thread
+        yield BaseProcess, "start", _starting_process
+        yield ThreadPoolExecutor, "submit", _submitting
+        yield ProcessPoolExecutor, "submit", _submitting
+        yield subprocess.Popen, "__init__", _opening_subprocess
+        for method in _POOL_METHODS:
+            yield Pool, method, _submitting
+
+    return [(owner, name, functools.partial(_before, prepare=prepare)) for owner, name, prepare in wanted()]
+
+
+def _stop_in_child() -> None:
+    for listener in everyone:
+        listener.closed = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_starting_process, after_in_child=_stop_in_child)

@@ -1,0 +1,58 @@
+"""A diagnosis as strict JSON. docs/verdict.md lists the keys."""
+
+from typing import Any
+
+from nandebug.diagnose.causes import explain
+from nandebug.diagnose.verdict import Diagnosis, Finding
+from nandebug.graph import Origin, Site
+from nandebug.render.text import help_for
+
+
+def to_dict(diagnosis: Diagnosis) -> dict[str, Any]:
+    return {
+        "verdict": diagnosis.verdict,
+        "findings": [_finding(finding) for finding in diagnosis.findings],
+        "first_nan": _origin(diagnosis.first_nan),
+        "harmless": [_origin(origin) for origin in diagnosis.harmless],
+        "unchecked": list(diagnosis.unchecked),
+    }
+
+
+def _place(site: Site | None) -> dict[str, Any]:
+    return {"file": site and site.file, "line": site and site.line}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    result = finding.result
+    return {
+        "nan": _origin(finding.nan),
+        "inf": _origin(finding.inf),
+        "help": help_for(finding),
+        "result": result and {"name": result.node.name, "how": result.how, **_place(result.site)},
+        "traced_whole_through": result and result.node.opaque,
+    }
+
+
+def _origin(origin: Origin | None) -> dict[str, Any] | None:
+    if origin is None:
+        return None
+    node, cause = origin.node, explain(origin)
+    library = node.site and node.site.library
+    return {
+        "kind": origin.kind,
+        "op": node.op,
+        "name": node.name,
+        **_place(node.site),
+        "function": node.site and node.site.function,
+        "phase": "forward" if origin.source == "computed" else "input",
+        "index": list(origin.index),
+        "count": origin.count,
+        "iteration": origin.iteration,
+        "cause": cause.slug,
+        "root_cause": cause.root,
+        "message": " ".join(filter(None, (cause.message, cause.because))),
+        "operands": [{"name": e.name, "count": e.count, "low": e.low, "high": e.high} for e in origin.evidence],
+        "library": library
+        and {"call": f"{library.package}.{library.entry}", "file": library.file, "line": library.line},
+        "dropped_by": origin.dropped_by and {"op": origin.dropped_by[0], **_place(origin.dropped_by[1])},
+    }

@@ -1,0 +1,179 @@
+"""`debugprint`: a graph as an indented tree, one line a node."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from typing import IO, Any, Literal
+
+import numpy as np
+
+from nandebug.graph import Graph, Node
+from nandebug.graph.graph import ancestry
+from nandebug.graph.values import Deferred, Sparse
+from nandebug.render.rules import Rule, parse_rules
+from nandebug.render.terminal import has_colour, inert, location, paint, write
+from nandebug.render.timing import cumulative_seconds
+
+MAX_LEVELS = 30  # deeper than this, a line gives its level as a number and is indented no further
+ID_STYLES = ("CHAR", "int", "id", "")
+_COLOURS = {"SOME": "yellow", "ALL": "red"}
+
+
+def debugprint(
+    obj: Graph | Node | Iterable[Node],
+    depth: int = -1,
+    print_type: bool = False,
+    file: IO[str] | Literal["str"] | None = None,
+    ids: str = "CHAR",
+    stop_on_name: bool = False,
+    *,
+    include_nan_info: bool = True,
+    include_inf_info: bool = True,
+    recursion_rules: str | Iterable[str] = "ALWAYS",
+    print_test_value: bool = False,
+    print_destroy_map: bool = False,
+    print_view_map: bool = False,
+    profile: bool = False,
+) -> str | IO[str] | None:
+    """Print a graph, a node or a list of nodes, with results at the top and their operands indented below.
+
+    `file="str"` returns the text. docs/debugprint.md describes each option.
+    """
+    rule = parse_rules(recursion_rules)
+    style = next((style for style in ID_STYLES if style.lower() == str(ids).lower()), None)
+    if style is None:
+        raise ValueError(f"unknown ids {ids!r}; the choices are {', '.join(map(repr, ID_STYLES))}")
+    if isinstance(file, str) and file != "str":
+        raise ValueError(f"file must be an open text file, None or 'str', not {file!r}")
+    roots = _roots(obj)
+    stream = sys.stdout if file is None else None if isinstance(file, str) else file
+    line = _Line(
+        colour=stream is not None and has_colour(stream),
+        ids=style,
+        nans=include_nan_info,
+        infs=include_inf_info,
+        types=print_type,
+        values=print_test_value,
+        destroys=print_destroy_map,
+        views=print_view_map,
+        times=cumulative_seconds(roots) if profile else None,
+    )
+    lines = _walk(roots, line, rule, depth, stop_on_name)
+    if stream is None:
+        return "".join(lines)
+    while chunk := "".join(islice(lines, 1000)):
+        write(chunk, stream)
+    return file
+
+
+def _roots(obj: Graph | Node | Iterable[Node]) -> list[Node]:
+    if isinstance(obj, Graph):
+        # A named value that led to no result is still one that the user may be looking for.
+        outputs, nodes = obj.outputs, obj.nodes
+        read = {operand for node in nodes for operand in node.operands}
+        loose = [node for node in nodes if node.named_by_user or (node.name and node.origins and node not in read)]
+        shown = set(ancestry(outputs)) if loose else set()
+        return [*outputs, *(node for node in reversed(loose) if node not in shown)]
+    roots = list(obj) if isinstance(obj, list | tuple | Iterator) else [obj]
+    for root in roots:
+        if not isinstance(root, Node):
+            raise TypeError(
+                f"debugprint takes a graph, a node or a list of nodes, not {type(root).__name__}: "
+                'record with `nandebug.record()`, and pass the graph or graph["name"]'
+            )
+    return [root for root in roots if isinstance(root, Node)]
+
+
+def _walk(roots: list[Node], line: "_Line", rule: Rule, depth: int, stop_on_name: bool) -> Iterator[str]:
+    expanded: set[Node] = set()
+    stack = [(root, 0, "", "") for root in reversed(roots)] if depth else []
+    while stack:
+        node, level, prefix, below = stack.pop()
+        operands = node.operands
+        stopped = node in expanded or level + 1 == depth or (stop_on_name and node.name and level)
+        opens = bool(operands) and not stopped and rule(node)
+        margin = f"⋮{level} " if level > MAX_LEVELS else ""
+        yield f"{margin}{prefix}{line(node)}{' ···' if (operands and not opens) else ''}\n"
+        if opens:
+            expanded.add(node)
+            below = below[3:] if level >= MAX_LEVELS else below
+            stack.append((operands[-1], level + 1, below + "└─ ", below + "   "))
+            stack += [(operand, level + 1, below + "├─ ", below + "│  ") for operand in operands[-2::-1]]
+
+
+@dataclass
+class _Line:
+    colour: bool
+    ids: str
+    nans: bool
+    infs: bool
+    types: bool
+    values: bool
+    destroys: bool
+    views: bool
+    times: tuple[dict[Node, float], float] | None
+
+    def __post_init__(self) -> None:
+        self._ids: dict[Node, str] = {}
+        self._where = cache(lambda site: "  " + paint(location(site), self.colour, dim=True))
+        self._inert = cache(inert)
+        self._label = cache(
+            lambda kind, label: (
+                " " + paint(f"<{kind}: {label}>", self.colour, fg=_COLOURS.get(label), dim=label == "NONE" or None)
+            )
+        )
+
+    def __call__(self, node: Node) -> str:
+        text = self._inert(node.op) if node.output is None else f"{self._inert(node.op)}.{node.output}"
+        seen = node in self._ids
+        if not seen:
+            self._ids[node] = self._new_id(node)
+        text += self._ids[node]
+        if self.nans:
+            text += self._label("NANS", node.nan_label)
+        if self.infs:
+            text += self._label("INFS", node.inf_label)
+        if self.types:
+            text += f" <{node.dtype.name if node.dtype is not None else 'object'} {node.shape}>"
+        if node.name:
+            text += f" '{self._inert(node.name)}'"
+        if seen:
+            return text
+        if self.destroys and node.destroys is not None:
+            text += f" d={{{node.output or 0}: [{node.destroys}]}}"
+        if self.views and node.view_of is not None:
+            text += f" v={{{node.output or 0}: [{node.view_of}]}}"
+        if self.values:
+            text += f" <VALUE: shape {node.shape}, {_one_line(node)}>"
+        if node.site:
+            text += self._where(node.site)
+        if node.cut:
+            text += " (earlier ops not kept)"
+        if self.times:
+            totals, everything = self.times
+            text += "  -->" + "".join(f" {t:.2e}s {t / (everything or 1):.1%}" for t in (node.seconds, totals[node]))
+        return text
+
+    def _new_id(self, node: Node) -> str:
+        number = len(self._ids)
+        if self.ids == "CHAR":
+            letters = chr(65 + number % 26)
+            while number := number // 26:
+                letters = chr(65 + number % 26) + letters
+            return f" [id {letters}]"
+        return f" [id {number if self.ids == 'int' else node.id}]" if self.ids else ""
+
+
+def _one_line(node: Node) -> str:
+    kept: Any = node.kept.unpack() if isinstance(node.kept, Deferred) else node.kept
+    if isinstance(kept, Sparse):
+        return f"sparse, {kept.data.size} stored: {_numbers(kept.data)}"
+    value = node.value
+    return "not kept" if value is None else _numbers(value)
+
+
+def _numbers(value: Any) -> str:
+    with np.printoptions(threshold=24, edgeitems=2, precision=4, linewidth=sys.maxsize):
+        return inert(" ".join(str(value).split()))
