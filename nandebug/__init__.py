@@ -1,4 +1,7 @@
-"""Find the operation that made your NaN: which op, on which line, why, and what to change."""
+"""Find the operation that made your NaN: which op, on which line, why, and what to change.
+
+PYTEST_DONT_REWRITE: under `nandebug run -m pytest`, this package is imported before pytest is.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -22,7 +22,7 @@ from nandebug.report import Report
 Value = TypeVar("Value")
 
 
-class record:  # noqa: N801  It is used as a function.
+class record:
     """Record the block, keeping each node's test value. Never raises for a NaN.
 
     with nandebug.record() as graph:
@@ -38,7 +38,7 @@ class record:  # noqa: N801  It is used as a function.
         self._session.stop(sys._getframe(1), error)
 
 
-class watch:  # noqa: N801  It is used as a function.
+class watch:
     """Raise `NonFiniteError` at the end of the block if a NaN or Inf reached one of its results.
 
     `save`: where to write the graph of a spoiled block. `infs=False` ignores an Inf that never becomes NaN.

@@ -10,6 +10,7 @@ from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
+import numpy as np
 
 from nandebug.errors import GraphFileError
 from nandebug.graph import schema
@@ -56,7 +57,7 @@ def _saved_form(graph: Recording, pools: PoolWriter | None) -> schema.SavedGraph
     sites: dict[Site, int] = {}
     origin_numbers = {origin: number for number, origin in enumerate(graph.origins)}
     by_id = {node.id: node for node in graph.nodes}
-    dtype_name = cache(lambda dtype: None if dtype is None else dtype.name)
+    dtype_name = cache(lambda number_type: number_type and np.dtype(number_type).name)
 
     def site_number(site: Site | None) -> int | None:
         return None if site is None else sites.setdefault(site, len(sites))
@@ -67,7 +68,7 @@ def _saved_form(graph: Recording, pools: PoolWriter | None) -> schema.SavedGraph
             node.op,
             tuple([operand.id for operand in node.operands]),
             node.shape,
-            dtype_name(node.dtype),
+            dtype_name(node.number_type),
             site_number(node.site),
             origins=tuple([origin_numbers[origin] for origin in node.origins]),
             value=pools.add(node, by_id) if pools else None,
@@ -128,7 +129,7 @@ def _check_header(archive: ZipFile, path: object) -> None:
 
 def _fill(graph: Recording, saved: schema.SavedGraph, pools: PoolReader) -> None:
     sites: dict[int | None, Site | None] = {None: None, **dict(enumerate(saved.sites))}
-    dtype = cache(lambda name: None if name is None else dtype_named(name))
+    number_type = cache(lambda name: None if name is None else dtype_named(name).type)
     defaults: list[tuple[str, Any]] = [(field, getattr(Node, field)) for field in schema.NODE_FIELDS]
     # Operands are looked up among the nodes already read, which rules out a cycle.
     nodes: dict[int, Node] = {}
@@ -136,7 +137,7 @@ def _fill(graph: Recording, saved: schema.SavedGraph, pools: PoolReader) -> None
         if graph.nodes and item.id <= graph.nodes[-1].id:
             raise ValueError(f"node {item.id} is out of order")
         operands = tuple([nodes[operand] for operand in item.operands])
-        node = Node(item.id, item.op, operands, item.shape, dtype(item.dtype), sites[item.site])
+        node = Node(item.id, item.op, operands, item.shape, number_type(item.dtype), sites[item.site])
         for field, default in defaults:
             if (value := getattr(item, field)) != default:
                 setattr(node, field, value)

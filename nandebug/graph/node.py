@@ -69,15 +69,20 @@ class Node:
         op: str,
         operands: tuple["Node", ...],
         shape: tuple[int, ...],
-        dtype: np.dtype[Any] | None,
+        number_type: type | None,
         site: Site | None,
     ) -> None:
         self.id = id
         self.op = op
         self.operands = operands
         self.shape = shape
-        self.dtype = dtype  # None: not numeric
+        self.number_type = number_type  # not a dtype, which may be the program's own object
         self.site = site
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """None if the value is not numeric."""
+        return None if self.number_type is None else np.dtype(self.number_type)
 
     @property
     def size(self) -> int:
@@ -97,7 +102,7 @@ class Node:
         return self._label(self.infs)
 
     def _label(self, count: int | None) -> str:
-        if self.dtype is None:
+        if self.number_type is None:
             return "NOT_NDARRAY"
         if count is None:
             return "NO_TEST_VALUE"

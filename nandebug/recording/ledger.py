@@ -49,6 +49,7 @@ class _Unread:
     node: Node
     place: Place
     thread: int
+    lines: list[tuple[str, int]]  # of the library's frames
 
 
 class Ledger:
@@ -84,13 +85,14 @@ class Ledger:
         if self._until_sweep < 0:
             self._sweep()
 
-    def made(self, holder: Holder, place: Place, *, overwrote: bool = False) -> None:
+    def made(self, holder: Holder, place: Place, frame: FrameType, *, overwrote: bool = False) -> None:
         """A value was made or written. It is a result unless something reads it."""
         if overwrote:
             self._strike(holder.root or holder)
         if holder.node.origins:
             self._attend(place)
-            unread = _Unread(holder, holder.node, place, threading.get_ident())
+            lines = [] if place.direct else [(f.f_code.co_filename, f.f_lineno or 0) for f in library_frames(frame)]
+            unread = _Unread(holder, holder.node, place, threading.get_ident(), lines)
             self._unread.setdefault(id(holder.root or holder), {})[id(holder)] = unread
             if not place.direct:
                 self._private.add(unread)
@@ -257,11 +259,13 @@ class Ledger:
             if holder := held.get(id(unread.holder.root or unread.holder)):
                 unread.holder, unread.node = holder, self._values.rescan(holder, frame)
                 self._unread.setdefault(id(holder.root or holder), {})[id(holder)] = unread
-            elif (
-                unread.holder() is None and unread.node.id == self._recorder.next_id - 1 and _was_computed(unread.node)
-            ):
-                # It is gone, but a call's last op is what the call returns.
+            elif unread.holder() is None and self._was_returned(unread):
                 self._never_read(unread.node, unread)
+
+    def _was_returned(self, unread: _Unread) -> bool:
+        """It is gone, so only the library's source can say whether the caller had it."""
+        last = unread.node.id == self._recorder.next_id - 1
+        return last and bool(unread.lines) and all(syntax.is_returned(*line) for line in unread.lines)
 
     def _held_by(self, frames: list[FrameType], kept: Iterable[Any]) -> dict[int, Holder]:
         roots = list(kept)

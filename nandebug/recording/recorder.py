@@ -4,9 +4,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
-
-import numpy as np
 
 from nandebug.graph import Node, Origin, Result, Site
 
@@ -52,10 +49,10 @@ class Recorder:
         op: str,
         operands: tuple[Node, ...],
         shape: tuple[int, ...],
-        dtype: np.dtype[Any] | None,
+        number_type: type | None,
         site: Site | None,
     ) -> Node:
-        node = Node(self.next_id, op, operands, shape, dtype, site)
+        node = Node(self.next_id, op, operands, shape, number_type, site)
         self.next_id += 1
         self.nodes.append(node)
         if len(self.nodes) > self._limit:

@@ -62,6 +62,11 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
     return SCANNERS[dtype.type] is not None
 
 
+def number_type(array: Array) -> type | None:
+    scalar: type = array.dtype.type
+    return scalar if SCANNERS[scalar] else None
+
+
 def is_inexact(dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and SCANNERS[dtype.type] not in (None, _exact_type)
 

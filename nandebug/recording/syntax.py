@@ -118,6 +118,23 @@ def _replaces(statement: ast.stmt, tested: set[str]) -> bool:
     return isinstance(statement, ast.Assign) and bool(stored_names(statement) & tested)
 
 
+@lru_cache(maxsize=4096)
+def is_returned(file: str, line: int) -> bool:
+    """Whether the function returns what this line computes, whichever way its last `return` goes."""
+    path = statements_around(file, line)
+    if not path or not isinstance(path[-1], ast.Assign | ast.AugAssign):
+        return bool(path) and isinstance(path[-1], ast.Return)
+    returns = [s.value for s in statements_in(scope_of(file, path)) if isinstance(s, ast.Return) and s.value]
+    stored = stored_names(path[-1])
+
+    def mentions(value: ast.expr) -> bool:
+        if isinstance(value, ast.IfExp):
+            return mentions(value.body) and mentions(value.orelse)
+        return any(dotted(part) in stored for part in ast.walk(value))
+
+    return bool(returns) and mentions(returns[-1])
+
+
 def is_check(statement: ast.stmt) -> bool:
     """Whether an exception from this statement is about all the values in it."""
     return isinstance(statement, ast.Assert | ast.Raise)

@@ -21,7 +21,7 @@ def graph_of_array(array: Any, name: str | None, site: Site | None) -> Graph:
         raise TypeError(f"check_array needs numbers, and this array's type is {array.dtype}")
 
     elements = elements_of(array)
-    node = Node(0, "input", (), elements.shape, array.dtype, site)
+    node = Node(0, "input", (), elements.shape, array.dtype.type, site)
     node.name = name
     if scan(elements.values) is None:
         kinds = tracer.visible_kinds(elements)

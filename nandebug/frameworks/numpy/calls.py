@@ -64,7 +64,7 @@ class Call:
         self.seconds = 0.0
 
 
-class Foreign(Exception):  # noqa: N818
+class Foreign(Exception):
     """An argument is another library's array, so that library's own ops are recorded in the call's place."""
 
     def __init__(self, table: bool) -> None:

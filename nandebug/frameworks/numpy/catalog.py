@@ -96,16 +96,37 @@ for _how, _names in _LEAVING.items():
     _define(_names, action=Action.LEAVE, how=_how)
 
 _OPERATORS = {
-    **{"sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide", "mod": "remainder"},
-    **{"add": "add", "pow": "power", "divmod": "divmod", "matmul": "matmul", "neg": "negative", "pos": "positive"},
-    **{"abs": "absolute", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal"},
-    **{"ne": "not_equal"},
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "add": "add",
+    "pow": "power",
+    "divmod": "divmod",
+    "matmul": "matmul",
+    "neg": "negative",
+    "pos": "positive",
+    "abs": "absolute",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
 }
 _RENAMED = {"deepcopy": "copy", "init": "sparse_matrix", "amax": "max", "amin": "min", "masked_array": "array"}
 _UFUNC_METHODS = {
-    **{"add.reduce": "sum", "multiply.reduce": "prod", "maximum.reduce": "max", "minimum.reduce": "min"},
-    **{"logical_and.reduce": "all", "logical_or.reduce": "any", "fmax.reduce": "nanmax", "fmin.reduce": "nanmin"},
-    **{"add.accumulate": "cumsum", "multiply.accumulate": "cumprod"},
+    "add.reduce": "sum",
+    "multiply.reduce": "prod",
+    "maximum.reduce": "max",
+    "minimum.reduce": "min",
+    "logical_and.reduce": "all",
+    "logical_or.reduce": "any",
+    "fmax.reduce": "nanmax",
+    "fmin.reduce": "nanmin",
+    "add.accumulate": "cumsum",
+    "multiply.accumulate": "cumprod",
 }
 
 
@@ -175,7 +196,10 @@ class OpsByCallee(dict[Any, Op]):
     def __missing__(self, callee: Any) -> Op:
         if len(self) > 2000:
             self.clear()
-        op = self[callee] = self._describe(callee)
+        op = self._describe(callee)
+        # A ufunc made from a Python function must be free to go, with all that the function holds.
+        if op.action is not Action.ENTER or not isinstance(callee, np.ufunc):
+            self[callee] = op
         return op
 
 

@@ -21,7 +21,7 @@ from nandebug.recording.ledger import Ledger
 from nandebug.recording.placement import Producer, find_producer
 from nandebug.recording.places import Place, writes_non_finite
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, scan
+from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, number_type, scan
 from nandebug.recording.variables import Variables, contents
 
 # An op that takes a few rows of a data set must not pay for scanning all of it.
@@ -48,8 +48,7 @@ class Inputs:
     def node(self, op: str, operands: tuple[Node, ...], value: Any, site: Site | None) -> Node:
         """A node for this value, with its test value but not yet its counts."""
         array = plain(value)
-        dtype = array.dtype if is_numeric(array.dtype) else None
-        node = self._recorder.add(op, operands, shape_of(value, array), dtype, site)
+        node = self._recorder.add(op, operands, shape_of(value, array), number_type(array), site)
         self.keep(node, value)
         return node
 

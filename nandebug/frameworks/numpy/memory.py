@@ -106,7 +106,9 @@ class Memory:
         owner = root_of(value)
         if owner is value:
             return entry or self.new_root(value, None)
-        root = self.find(owner) or self.new_root(owner, None)
+        root = self.find(owner)
+        if root is None or root.root is not None:
+            root = self.new_root(owner, None)
         if entry is None or entry.root is not root:
             entry = self.arrays[id(value)] = Entry(value)
             entry.root, entry.basis = root, STALE

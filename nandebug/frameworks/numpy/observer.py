@@ -97,7 +97,7 @@ class Observer:
         if norm is None or (self.ledger.attentive and any(operand.origins for operand in operands)):
             return False
         recorder, site = self.recorder, call.place.site
-        node = recorder.add(call.op.name, operands, result.shape, result.dtype, site)
+        node = recorder.add(call.op.name, operands, result.shape, result.dtype.type, site)
         recorder.count_op(site, operands)
         node.seconds = call.seconds
         if norm >= 0:
@@ -257,7 +257,7 @@ class Observer:
         else:
             holder = self.memory.hold(value, node, elements.taint and next(iter(elements.taint.blames.values())))
         if node.origins:
-            self.ledger.made(holder, call.place)
+            self.ledger.made(holder, call.place, call.frame)
 
     def _left(self, call: Call, holders: list[Holder], result: Any) -> None:
         self.recorder.ops += 1
@@ -272,7 +272,9 @@ class Observer:
             if holder.node.origins and call.op.how == "number":
                 self._note_escape([holder], call.place)
                 if is_number and holder.node.size == 1 and (taint := self.inputs.examine(holder, value).taint):
-                    self.memory.hold(result, holder.node, next(iter(taint.blames.values())))
+                    number = self.memory.hold(result, holder.node, next(iter(taint.blames.values())))
+                    if not call.place.direct:
+                        self.ledger.made(number, call.place, call.frame)  # as in `return float(score)`
 
     def _note_escape(self, holders: Sequence[Holder], place: Place) -> None:
         for holder in holders:

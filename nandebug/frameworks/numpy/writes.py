@@ -1,5 +1,6 @@
 """Ops that write into an array: `out=`, in-place operators and assignment, through views too."""
 
+import contextlib
 import itertools
 import operator
 from typing import Any
@@ -17,7 +18,7 @@ from nandebug.graph.values import Array, Patch
 from nandebug.recording import tracer
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
 from nandebug.recording.flow import Elements, Flow, Term, elementwise, trailing
-from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, scan
+from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, number_type, scan
 
 _SMALL = 4096
 # How these go wrong can be told without the numbers that they overwrote, so those need no copy.
@@ -69,7 +70,10 @@ class Write:
         call, array = self._call, plain(value)
         if call.op.action is Action.ASSIGN:
             if value is call.args[0] and call.op.name != "setitem":
-                self._saved[0] = np.array(_getitem(array, call.args[1]))
+                with contextlib.suppress(IndexError):  # NumPy is about to raise it
+                    self._saved[0] = np.array(_getitem(array, call.args[1]))
+            if value is call.args[1]:
+                call.args = call.args[0], array.copy(), *call.args[2:]  # in `a[a] = 0`, the key changes too
             if value is call.args[-1] and holder.node.origins:
                 self._saved[id(value)] = array.copy()
         elif any(value is argument for argument in self._data):
@@ -123,8 +127,7 @@ class Write:
 
     def _node(self, operands: tuple[Node, ...], target: Any) -> Node:
         call, array = self._call, plain(target)
-        dtype = array.dtype if is_numeric(array.dtype) else None
-        node = self._observer.recorder.add(call.op.name, operands, array.shape, dtype, call.place.site)
+        node = self._observer.recorder.add(call.op.name, operands, array.shape, number_type(array), call.place.site)
         node.destroys = operands.index(self._holder_of(target).node)
         node.seconds = call.seconds / len(call.targets)
         return node
@@ -216,7 +219,7 @@ class Write:
         if not whole:
             owner, before = root(), root.state
             update = observer.recorder.add(
-                "update", (*filter(None, [before]), node), owner.shape, _dtype(owner), place.site
+                "update", (*filter(None, [before]), node), owner.shape, number_type(owner), place.site
             )
             if before is not None:
                 update.destroys = 0
@@ -228,7 +231,7 @@ class Write:
             settle(root, update, whole=True)
         settle(entry, node, whole)
         if observer.ledger.attentive or node.origins:
-            observer.ledger.made(entry if whole else root, place, overwrote=True)
+            observer.ledger.made(entry if whole else root, place, self._call.frame, overwrote=True)
 
     def _keep_block(self, update: Node, root: Entry, view: Array) -> None:
         recorder, owner = self._observer.recorder, plain(root())
@@ -248,10 +251,6 @@ class Write:
             self._observer.inputs.keep(update, owner)
             if is_inexact(update.dtype) and (root.shadow is not None or update.nans is None):
                 update.nans, update.infs = (int(np.count_nonzero(test(owner))) for test in (np.isnan, np.isinf))
-
-
-def _dtype(array: Any) -> np.dtype[Any] | None:
-    return array.dtype if is_numeric(array.dtype) else None
 
 
 def _read_arguments(call: Call) -> list[Any]:

@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+from nandebug.frameworks.numpy.observer import Observer
+
+
+@pytest.fixture(autouse=True)
+def recorder_faults(monkeypatch):
+    """In use, a fault of the recorder only marks the run as unchecked. In a test it must fail."""
+    faults = []
+    fault = Observer.fault
+    monkeypatch.setattr(Observer, "fault", lambda self, error: (faults.append(error), fault(self, error)))
+    yield faults
+    if faults:
+        raise faults[0]
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+    report: dict | None
+
+
+@pytest.fixture
+def python(tmp_path):
+    def run(*words, **options):
+        report = tmp_path / "report.json"
+        report.unlink(missing_ok=True)
+        done = subprocess.run(
+            [sys.executable, *map(str, words)], cwd=tmp_path, capture_output=True, text=True, timeout=300, **options
+        )
+        return Ran(
+            done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None
+        )
+
+    return run
+
+
+@pytest.fixture
+def cli(python):
+    return lambda *words, **options: python("-m", "nandebug", *words, **options)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source, name="program.py"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def run(cli, script):
+    """`nandebug run` on this source."""
+    return lambda source, *options: cli("run", "--json", "report.json", *options, script(source))
