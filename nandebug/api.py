@@ -38,6 +38,18 @@ class record:
         self._session.stop(sys._getframe(1), error)
 
 
+class Watched:
+    """What `with watch() as watched` gives."""
+
+    def __init__(self, graph: Graph, strict: bool, infs: bool) -> None:
+        self.graph = graph
+        self._strict, self._infs = strict, infs
+
+    @property
+    def report(self) -> Report:
+        return check(self.graph, strict=self._strict, infs=self._infs)
+
+
 class watch:
     """Raise `NonFiniteError` at the end of the block if a NaN or Inf reached one of its results.
 
@@ -57,44 +69,37 @@ class watch:
         self._save = None if save is None else os.fspath(save)
         self._infs, self._strict, self._action = infs, strict, action
         self._open: list[Session] = []
-        self.graph = Graph()
 
-    @property
-    def report(self) -> Report:
-        """On the latest block."""
-        return check(self.graph, strict=self._strict, infs=self._infs)
-
-    def __enter__(self) -> "watch":
+    def __enter__(self) -> Watched:
         session = Session()
-        self.graph = session.graph
         session.start()
         self._open.append(session)
-        return self
+        return Watched(session.graph, self._strict, self._infs)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         session = self._open.pop()
-        self.graph = session.stop(sys._getframe(1), error)
+        graph = session.stop(sys._getframe(1), error)
         if session.is_plainly_clean or isinstance(error, NonFiniteError):
             return
-        report = self.report
+        report = check(graph, strict=self._strict, infs=self._infs)
         if report.verdict == "unchecked" and error is None:
             warnings.warn(f"nandebug could not check this block: {'; '.join(report.unchecked)}", UncheckedWarning, 2)
         if report.verdict != "spoiled":
             return
-        text = str(report) + self._saved()
+        text = str(report) + self._saved(graph)
         # The program's own exception stands. One that is never shown cannot carry the diagnosis.
         if error is not None and not isinstance(error, SystemExit | GeneratorExit):
             error.add_note(f"\nnandebug: {text}")
         elif error is not None or self._action == "warn":
             warnings.warn(text, NonFiniteWarning, 2)
         else:
-            raise NonFiniteError(text, report, self.graph)
+            raise NonFiniteError(text, report, graph)
 
-    def _saved(self) -> str:
+    def _saved(self, graph: Graph) -> str:
         if self._save is None:
             return ""
         try:
-            self.graph.save(self._save)
+            graph.save(self._save)
         except OSError as error:
             return f"\nThe graph could not be saved to {self._save}: {error.strerror}."
         return f"\nThe graph is saved in {self._save}."

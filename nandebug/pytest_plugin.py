@@ -68,7 +68,6 @@ class Checker:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         if self._session is not None:
             self._session.forget_results()
         try:
@@ -76,7 +75,7 @@ class Checker:
         except BaseException as error:
             self._stop(item, error)
             raise
-        self._stop(item, None)
+        self._stop(item, _unittest_failure(item))
         if self._checked and self._checked[1].verdict == "spoiled":
             self._failure = pytest.fail.Exception(str(self._checked[1]), pytrace=False)
             raise self._failure
@@ -140,6 +139,12 @@ class Checker:
         ]
         why = " (no NumPy op ran, or some ran in another process)" * bool(self._verdicts["unchecked"])
         terminalreporter.write_line(f"nandebug: {', '.join(counts) or 'no test was checked'}{why}")
+
+
+def _unittest_failure(item: pytest.Item) -> BaseException | None:
+    """A `TestCase` catches its own exceptions, and pytest sets them aside for the report."""
+    caught = getattr(item, "_excinfo", None)
+    return caught[0].value if caught else None
 
 
 def _add_section(outcome: pytest.TestReport, text: str) -> None:

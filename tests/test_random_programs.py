@@ -118,8 +118,7 @@ def test_labels_values_and_first_nan_agree_before_and_after_saving(tmp_path, pro
 def test_watching_finds_the_same_first_nan_and_changes_no_bit(tmp_path, program):
     expected = execute(program, lambda *_: None, tmp_path)
     values = plain_values(program, tmp_path)
-    watching = nandebug.watch(action="warn")
-    with watching:
+    with nandebug.watch(action="warn") as watching:
         actual = execute(program, lambda *_: None, tmp_path)
     assert_first_nan(watching.report, program, values)
     assert all(origin.source == "computed" for origin in watching.graph.origins)

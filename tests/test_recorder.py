@@ -62,7 +62,7 @@ def test_names_come_from_the_source_or_from_the_user():
         model.state = y + 1
         assert nandebug.name(z := y - 1, "chosen") is z
         y += 5
-        assert graph["y"].value.tolist() == [7, 7]
+        assert graph["y"].destroys == 0
         noise = np.random.default_rng(0).uniform(x, y)
         noise * 2
     assert [graph[name].op for name in ("x", "y", "model.state", "chosen")] == ["input", "add", "add", "subtract"]

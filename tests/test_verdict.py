@@ -42,6 +42,7 @@ HANDLED = [
     "y = np.sqrt(x); y[1:2] = 0",
     "y = np.sqrt(x); v = y[1:]; v.fill(0)",
     "y = np.nan_to_num(np.sqrt(x))",
+    "y = np.sqrt(x).reshape(3, 1); z = np.nansum(y.T)",
     "y = np.sqrt(x); np.nan_to_num(y, copy=False)",
     "print(np.nanmean(np.sqrt(x)), np.fmax(np.sqrt(x), 0))",
     "y = np.log(x + 1); print(np.exp(y), 1 / y, np.tanh(y), y.clip(-9, 9), y.max(), y < 0)",

@@ -49,9 +49,9 @@ def debugprint(path: Path, names: tuple[str, ...], file: Path | None, **options:
         raise click.UsageError(error.args[0]) from error
     if file and file.exists() and file.samefile(path):
         raise click.UsageError(f"--file would overwrite {path}, which is being printed")
-    with click.open_file(file, "w", encoding="utf-8") if file else nullcontext(sys.stdout) as stream:
+    opened = click.open_file(file, "w", encoding="utf-8") if file else nullcontext(sys.stdout)
+    with opened as stream, output.reader_may_leave(stream):
         tree.debugprint(roots, file=stream, **options)
-        stream.flush()
     for note in graph.notes if graph.nodes else ["The graph is empty: nothing was recorded."]:
         click.echo(f"note: {inert(note)}", err=True)
     return 0

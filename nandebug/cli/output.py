@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -37,8 +39,18 @@ infs_option = click.option("--infs/--no-infs", default=True, help="Whether an In
 def show(report: "Report", stream: IO[str], before: str = "") -> None:
     from nandebug.render import terminal
 
-    terminal.write(f"{before}{report.to_text(colour=terminal.has_colour(stream))}\n", stream)
-    stream.flush()
+    with reader_may_leave(stream):
+        terminal.write(f"{before}{report.to_text(colour=terminal.has_colour(stream))}\n", stream)
+
+
+@contextmanager
+def reader_may_leave(stream: IO[str]) -> Iterator[None]:
+    """As `head` does. That is no error, and it must not change the exit status."""
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write_json(content: dict[str, Any], path: Path) -> None:

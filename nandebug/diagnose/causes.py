@@ -81,7 +81,7 @@ def _brought_in(origin: Origin) -> Cause:
     if origin.source == "constant":
         return Cause("constant", f"the program wrote {what}", f"{what} is written here as a constant.")
     if origin.source == "uninitialized":
-        message = "The array came from np.empty, and nothing that could be seen wrote these elements."
+        message = "the array came from np.empty, and nothing that could be seen wrote there."
         return Cause("uninitialized_memory", "uninitialised memory was read", message)
     if origin.source == "fill":
         return Cause(
@@ -92,7 +92,7 @@ def _brought_in(origin: Origin) -> Cause:
         return Cause("unseen_code", f"{callee} returned {what}", message)
     index = origin.index
     where = f" in row {index[0]}, column {index[1]}" if len(index) == 2 else ""
-    message = f"The data already held {what}{where} when it came in."
+    message = f"the data already held {what}{where}."
     return Cause(f"{origin.kind}_in_input", f"the input held {what}{where}", message)
 
 
@@ -112,7 +112,7 @@ def _too_little_data(origin: Origin) -> Cause | None:
     if data.count == 0:
         return Cause("empty_reduction", f"{op} of no values", f"{op} of no values is 0 / 0.")
     if op == "corrcoef" and data.count > 1 and _has(origin, "constant"):
-        message = "One variable never varies, so its correlation is 0 / 0."
+        message = "one variable never varies, so its correlation is 0 / 0."
         return Cause("zero_over_zero", "0 / 0 for a variable that never varies", message, fix="constant_column")
     if op in ops.VARIANCES and "finite" in data.traits and (data.count <= 2 or not _too_large(origin)):
         count = f"{data.count} value{'s' * (data.count != 1)}"
@@ -187,7 +187,7 @@ def _narrowing(origin: Origin) -> Cause | None:
         return None
     name = origin.node.dtype.name
     source = origin.evidence[-1:]
-    value = numbers.value_of(source[0]) if source and source[0].count == 1 else "A value"
+    value = numbers.value_of(source[0]) if source and source[0].count == 1 else "a value"
     message = f"{value} does not fit in {name}, which holds up to {numbers.largest(origin.node.dtype)}."
     return Cause("narrowing_cast", f"a cast overflowed {name}", message + _wider_type(origin))
 

@@ -35,7 +35,7 @@ class Site(Struct, eq=False, omit_defaults=True):
     source: str = ""
     start: int = 0
     end: int = 0
-    target: str | None = None  # the variable that the expression is assigned to
+    target: str | None = None  # the variable that the expression is assigned to; "u,s,v" for several
     library: LibraryCall | None = None
 
 

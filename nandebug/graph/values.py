@@ -56,7 +56,10 @@ class Sparse(Deferred):
 def dtype_named(name: str) -> np.dtype[Any]:
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  Registers bfloat16 and the float8 types with NumPy.
-    return np.dtype(np.sctypeDict[name])
+    dtype = np.dtype(np.sctypeDict[name])
+    if dtype.kind not in "biufc" and dtype.isbuiltin != 2:
+        raise ValueError(f"{name} is not a type of number")
+    return dtype
 
 
 def limits(dtype: np.dtype[Any] | None) -> Any:

@@ -26,8 +26,10 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
     # An old node has lost its neighbours, so it is taken for its line's value only where that is certain.
     old = [n for n in graph.nodes if n.id < recent and n.op not in _BROUGHT_IN and n.site and not n.site.library]
     for node in (*old, *delivered):
-        if node.name is None and node.site and node.output is None and node.op != "update":
-            node.name = node.site.target
+        if node.name is None and node.site and node.site.target and node.op != "update":
+            targets = node.site.target.split(",")
+            if (node.output is None) == (len(targets) == 1) and (node.output or 0) < len(targets):
+                node.name = targets[node.output or 0] or None
     for node in graph.nodes:
         if node.name is None and node.destroys is not None:
             node.name = node.operands[node.destroys].name

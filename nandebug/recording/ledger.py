@@ -40,6 +40,8 @@ class Values(Protocol):
 
     def rescan(self, holder: Any, frame: FrameType | None) -> Node: ...
 
+    def overlap(self, first: Any, second: Any) -> bool: ...
+
     def holders_among(self, objects: Iterable[Any]) -> list[Any]: ...
 
 
@@ -120,7 +122,7 @@ class Ledger:
     def touch(self, holders: Sequence[Holder], place: Place, frame: FrameType) -> None:
         """A library took these as they are. That reads them, unless it is only passing its own work on."""
         self._attend(place)
-        if older := [holder for holder in holders if not _made_in(holder.node, place)]:
+        if older := [holder for holder in holders if not made_in(holder.node, place)]:
             self.read("asarray", older, place, frame)
 
     def left_behind(self, node: Node) -> None:
@@ -135,7 +137,7 @@ class Ledger:
             return
         if library.entry in _SAVERS:
             for node in nodes:
-                if tests or not _made_in(node, place):
+                if tests or not made_in(node, place):
                     self.result(node, "saved", place.site)
         elif tests and any(inner.f_code.co_name in _PRINTERS for inner in library_frames(frame)):
             for node in nodes:
@@ -149,7 +151,7 @@ class Ledger:
             if library and self._assertion and self._assertion.includes(place):
                 return
         # What a library formats for the user leaves. What it converts, it may only be using.
-        if library is None or (how == "printed" and library.package not in _INSPECTORS and not _made_in(node, place)):
+        if library is None or (how == "printed" and library.package not in _INSPECTORS and not made_in(node, place)):
             self.result(node, how, place.site)
 
     def result(self, node: Node, how: How, site: Site | None, when: float | None = None) -> None:
@@ -233,8 +235,8 @@ class Ledger:
     def _strike(self, holder: Holder) -> None:
         key = id(holder.root or holder)
         if group := self._unread.get(key):
-            struck = list(group) if holder.root is None else [id(holder), key]
-            self._private.difference_update([group.pop(each) for each in struck if each in group])
+            struck = [each for each, unread in group.items() if self._values.overlap(holder, unread.holder)]
+            self._private.difference_update([group.pop(each) for each in struck])
             if not group:
                 del self._unread[key]
 
@@ -306,7 +308,7 @@ def _was_computed(node: Node, nans_only: bool = False) -> bool:
     return any(origin.source in ("computed", "library") for origin in origins)
 
 
-def _made_in(node: Node, place: Place) -> bool:
+def made_in(node: Node, place: Place) -> bool:
     made, site = node.site, place.site
     return made is not None and (made.file, made.line, made.start, made.end) == (
         site.file,

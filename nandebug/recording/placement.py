@@ -5,6 +5,7 @@ the source, and stops wherever the source leaves a choice.
 """
 
 import ast
+import inspect
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import FrameType, FunctionType
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from nandebug.graph import Site
 from nandebug.recording import syntax
-from nandebug.recording.frames import is_user_file, user_frames
+from nandebug.recording.frames import is_user_file, library_frames, user_frames
 from nandebug.recording.places import site_at
 from nandebug.recording.variables import Variables, contents
 
@@ -87,7 +88,8 @@ def _producer(spot: _Spot) -> Producer:
 def _names(node: ast.AST) -> list[str]:
     parts = syntax.own_parts(node) if isinstance(node, ast.stmt) else ast.walk(node)
     loaded = (part for part in parts if isinstance(getattr(part, "ctx", None), ast.Load))
-    return [name for part in loaded if (name := syntax.dotted(part))]
+    updated = [node.target] if isinstance(node, ast.AugAssign) else []
+    return [name for part in (*loaded, *updated) if (name := syntax.dotted(part))]
 
 
 def _in_running_frames(frame: FrameType, matches: Matcher, changed: bool, repeated: bool) -> _Spot | None:
@@ -102,6 +104,8 @@ def _in_running_frames(frame: FrameType, matches: Matcher, changed: bool, repeat
         # The longest name is the most exact: `self.weights`, not `self`.
         name = max((name for name, value in named if any(map(matches, contents([value])))), key=len, default=None)
         if name is None:
+            if changed or not (passed_in or _is_an_argument(frame, matches)):
+                return None
             return _temporary(user, path[-1], passed_in)
         statement = _last_change(file, path, name, changed, repeated)
         if statement is not None:
@@ -115,6 +119,17 @@ def _in_running_frames(frame: FrameType, matches: Matcher, changed: bool, repeat
         else:
             return None if changed else _bound_elsewhere(user, name)
     return None
+
+
+def _is_an_argument(frame: FrameType, matches: Matcher) -> bool:
+    """Of the user's call, and not something that the library made for itself."""
+    libraries = list(library_frames(frame))
+    if not libraries:
+        return True
+    with Variables(libraries[-1]) as variables:
+        names, variadic, keywords = inspect.getargs(libraries[-1].f_code)
+        arguments = [variables.locals.get(name) for name in (*names, variadic, keywords)]
+    return any(map(matches, contents(arguments)))
 
 
 def _temporary(frame: FrameType, statement: ast.stmt, passed_in: bool) -> _Spot | None:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 from nandebug.graph import LibraryCall, Site
+from nandebug.recording import syntax
 from nandebug.recording.frames import CODES, Point, Role, code_of, point_of
 from nandebug.recording.variables import Variables
 
@@ -79,6 +80,8 @@ def _new_place(user: FrameType, point: Point, inner: FrameType | None, entry: Fr
     if instructions[number].opname.startswith("STORE_"):
         text += site.source[site.end :]
     site.target = _target(instructions[number + 1 : number + 6])
+    if site.target is None and "," in site.source[: site.start]:
+        site.target = syntax.unpacked_names(code.co_filename, line, span.col_offset, span.end_col_offset)
     if inner is not None and entry is not None:
         site.library = _library_call(inner, entry)
     elif compiled := _compiled_callee(user, site):
@@ -140,11 +143,17 @@ def _library_call(inner: FrameType, entry: FrameType) -> LibraryCall:
 
 def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
     """Compiled code has no frame, so the ops that `rng.normal(...)` runs would look like the user's own."""
-    match = _CALLEE.match(site.source, site.start, site.end)
-    if match is None or not _closes_at_end(site.source[match.end() - 1 : site.end]):
+    calls = _CALLEE.finditer(site.source, site.start, site.end)
+    match = next((call for call in calls if _closes_at_end(site.source[call.end() - 1 : site.end])), None)
+    if match is None:
         return None
-    with Variables(user) as variables:
-        callee = variables.get(match[1])
+    if match.start() == site.start:
+        with Variables(user) as variables:
+            callee = variables.get(match[1])
+    else:
+        # The owner is itself computed. Only `default_rng(0).normal(...)` is common enough to know by name.
+        generator = getattr(sys.modules.get("numpy.random"), "Generator", None)
+        callee = getattr(generator, match[1], None)
     if type(callee).__name__ not in _COMPILED:
         return None
     module = str(getattr(getattr(callee, "__objclass__", callee), "__module__", None))

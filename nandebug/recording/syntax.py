@@ -135,6 +135,20 @@ def is_returned(file: str, line: int) -> bool:
     return bool(returns) and mentions(returns[-1])
 
 
+def unpacked_names(file: str, line: int, start: int | None, end: int | None) -> str | None:
+    """For the expression in these columns: `a` in `a, b = f(), g()`, and `u,s,v` in `u, s, v = svd(x)`."""
+    path = statements_around(file, line)
+    statement = path[-1] if path else None
+    if not isinstance(statement, ast.Assign) or not isinstance(targets := statement.targets[0], ast.Tuple):
+        return None
+    names = [dotted(target) or "" for target in targets.elts]
+    values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
+    for name, value in zip(names if len(values) > 1 else [",".join(names)], values, strict=False):
+        if (value.lineno, value.col_offset, value.end_col_offset) == (line, start, end):
+            return name or None
+    return None
+
+
 def is_check(statement: ast.stmt) -> bool:
     """Whether an exception from this statement is about all the values in it."""
     return isinstance(statement, ast.Assert | ast.Raise)

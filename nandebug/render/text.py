@@ -19,7 +19,7 @@ _LEFT_AS = {
     "printed": "printed",
     "saved": "saved",
     "number": "turned into a Python number",
-    "raised": "given to the call that raised",
+    "raised": "in the call that raised",
     "compared": "compared with another computed NaN",
     "unread": "computed",
     "named": "computed",
@@ -189,14 +189,14 @@ def _spread(finding: Finding) -> str:
         dropped = f" It was dropped by {_dropper(origin)}." if origin.dropped_by else ""
         return f"It reached no result, but strict mode counts every NaN.{dropped}"
     count, complete = _ops_between(origin, result.node)
-    name = f"`{inert(result.node.name)}`" if result.node.name else "the value"
+    name = result.node.name and f"`{inert(result.node.name)}`"
     fate = f"{_LEFT_AS[result.how]} at {location(result.site)}"
-    if result.how == "unread":
-        fate += " and not used by any later op"
     if count == 0:
-        text = f"{'That' if result.how == 'unread' else 'It'} is {name}, {fate}."
+        text = "No later op handled it." if result.how in ("unread", "named") else f"It was {fate}."
     else:
-        text = f"It spread through {'' if complete else 'at least '}{count:,} more op{'s' * (count != 1)} to {name}, {fate}."
+        end = f"{name} ({location(result.site)})" if result.how in ("unread", "named") else f"{name}, {fate}"
+        steps = f"{'' if complete else 'at least '}{count:,} more op{'s' * (count != 1)}"
+        text = f"It spread through {steps} to {end if name else f'the value {fate}'}."
     if not (result.node.nans or result.node.infs):
         text += " A comparison or a cast on the way turned it into ordinary-looking numbers."
     if result.node.opaque:

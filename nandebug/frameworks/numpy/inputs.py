@@ -193,6 +193,8 @@ class Inputs:
                 elements.node = self._adopt(value, elements, wrong, holder, None if is_new else node)
                 self._memory.store(holder, array, elements.taint)
                 settle(holder, elements.node, covers(holder, array) and (root.state is None or holder.root is None))
+                if self.place and self.frame and not self.place.direct:
+                    self.ledger.made(holder, self.place, self.frame)  # the library may return it without another op
                 return elements
         nans = int(np.count_nonzero(kinds == NAN))
         if node is None or changed:
@@ -331,6 +333,12 @@ class Inputs:
         fresh = self.holder(value)
         self.examine(fresh, value)
         return fresh.node
+
+    def overlap(self, first: Holder, second: Holder) -> bool:
+        """Of two holders with one root."""
+        if first is second or first.root is None or second.root is None:
+            return True
+        return first() is not None and second() is not None and np.may_share_memory(plain(first()), plain(second()))
 
     def holders_among(self, objects: Iterable[Any]) -> list[Holder]:
         return self._memory.holders_among(objects)

@@ -18,7 +18,7 @@ from nandebug.graph import Node, ops
 from nandebug.recording import tracer
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
 from nandebug.recording.flow import Elements, Flow, trailing
-from nandebug.recording.ledger import Ledger
+from nandebug.recording.ledger import Ledger, made_in
 from nandebug.recording.placement import left_by_block
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
@@ -77,6 +77,10 @@ class Observer:
         if action is Action.LEAVE:
             self._left(call, holders, result)
             return
+        if self.escaped and call.op.name in ops.TESTS and NAN in self.escaped and float in map(type, call.values):
+            # `math.isnan` of what `tolist` gave: the missing value is being tested, and so skipped.
+            for origin in self.escaped[NAN][0].origins:
+                origin.expected |= origin.source in ("input", "fill", "constant")
         if not self._add_clean(call, holders, result):
             self.add(call, holders, result)
 
@@ -256,7 +260,9 @@ class Observer:
             return
         else:
             holder = self.memory.hold(value, node, elements.taint and next(iter(elements.taint.blames.values())))
-        if node.origins:
+        # A library's view of older memory is its way of reading that memory.
+        state = holder.root and holder.root.state
+        if node.origins and (call.place.direct or state is None or made_in(state, call.place)):
             self.ledger.made(holder, call.place, call.frame)
 
     def _left(self, call: Call, holders: list[Holder], result: Any) -> None:

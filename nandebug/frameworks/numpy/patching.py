@@ -68,9 +68,9 @@ def slot_bytes(cls: type) -> dict[int, bytes]:
     return {field: bytes(area) for field, area in _slot_areas(cls).items()}
 
 
-def _assign(cls: type, attributes: Mapping[str, Any], slots: Mapping[int, bytes], vectorcall: int) -> None:
+def _assign(cls: type, attributes: Mapping[str, Any], slots: Mapping[int, bytes], bits: int) -> None:
+    """`bits`: the immutable and vectorcall flags to leave it with."""
     flags = _flags(cls)
-    immutable = flags.value & _IMMUTABLE
     try:
         flags.value &= ~_IMMUTABLE
         for name, value in attributes.items():
@@ -82,7 +82,7 @@ def _assign(cls: type, attributes: Mapping[str, Any], slots: Mapping[int, bytes]
         areas = _slot_areas(cls)
         for field, content in slots.items():
             areas[field][:] = content
-        flags.value = flags.value & ~_VECTORCALL | immutable | vectorcall
+        flags.value = flags.value & ~_VECTORCALL | bits
 
 
 def callable_twin(function: Any) -> Callable[..., Any]:
@@ -119,13 +119,13 @@ class Patches:
         self._undo.append(step)
 
     def set_methods(self, cls: type, hooks: Mapping[str, Any]) -> None:
-        vectorcall = _flags(cls).value & _VECTORCALL
+        bits = _flags(cls).value & (_IMMUTABLE | _VECTORCALL)
         slots = slot_bytes(cls)
         own = cls.__dict__
-        self._undo.append(partial(_assign, cls, {name: own.get(name, _MISSING) for name in hooks}, slots, vectorcall))
+        self._undo.append(partial(_assign, cls, {name: own.get(name, _MISSING) for name in hooks}, slots, bits))
         # `__getitem__` and `__mul__` would also take over the sequence slots, which have other meanings.
-        kept = {_SEQUENCE: slots[_SEQUENCE]} if _SEQUENCE in slots and cls.__flags__ & _IMMUTABLE else {}
-        _assign(cls, hooks, kept, 0 if "__call__" in hooks else vectorcall)
+        kept = {_SEQUENCE: slots[_SEQUENCE]} if _SEQUENCE in slots and bits & _IMMUTABLE else {}
+        _assign(cls, hooks, kept, bits & ~_VECTORCALL if "__call__" in hooks else bits)
 
     def set_type(self, function: Any, subclass: type) -> None:
         """The function keeps its identity and hash, so it is hooked however it was imported or registered."""

@@ -1,6 +1,7 @@
 """One recording, from putting the hooks in place to the finished graph."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
@@ -15,6 +16,22 @@ from nandebug.recording.assemble import assemble
 from nandebug.recording.frames import point_of
 from nandebug.recording.places import place_of
 from nandebug.recording.recorder import Recorder
+
+
+class _SoFar:
+    """The graph of a block that is still running."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._latest: tuple[object, Graph] | None = None
+
+    def __call__(self) -> Graph:
+        with self._observer.lock:
+            recorder, results = self._observer.recorder, self._observer.ledger.results()
+            state = recorder.next_id, recorder.ops, len(results)
+            if self._latest is None or self._latest[0] != state:
+                self._latest = state, assemble(recorder, results)
+            return self._latest[1]
 
 
 class Session:
@@ -34,8 +51,9 @@ class Session:
         self._recorder = Recorder(keep_values, keep_history, on_event)
         self._observer = Observer(self._recorder)
         self._everywhere = everywhere
-        self._latest: tuple[object, Graph] | None = None
         self.graph = Graph()
+        # Ctrl-C can fall on the first instruction of `__exit__`, where no `try` can catch it.
+        self._backstop = weakref.finalize(self, _detach, self._observer)
 
     @property
     def is_plainly_clean(self) -> bool:
@@ -45,7 +63,7 @@ class Session:
     def start(self) -> None:
         observer = self._observer
         try:
-            self.graph.follow(self._so_far)
+            self.graph.follow(_SoFar(observer))
             with unrecorded():
                 install.add_listener(observer)
             workers.listening.set((*workers.listeners(), observer))
@@ -54,14 +72,6 @@ class Session:
         except BaseException:
             self._detach()
             raise
-
-    def _so_far(self) -> Graph:
-        with self._observer.lock:
-            results = self._observer.ledger.results()
-            state = self._recorder.next_id, self._recorder.ops, len(results)
-            if self._latest is None or self._latest[0] != state:
-                self._latest = state, assemble(self._recorder, results)
-            return self._latest[1]
 
     def certain_so_far(self) -> Graph:
         """Without the values that a later op may yet handle."""
@@ -98,13 +108,18 @@ class Session:
         return self.graph
 
     def _detach(self) -> None:
-        try:
-            self._observer.release()
-            with contextlib.suppress(ValueError):
-                workers.everywhere.remove(self._observer)
-            workers.listening.set(workers.listeners())
-        finally:
-            install.remove_listener(self._observer)
+        _detach(self._observer)
+        self._backstop.detach()
+
+
+def _detach(observer: Observer) -> None:
+    try:
+        observer.release()
+        with contextlib.suppress(ValueError):
+            workers.everywhere.remove(observer)
+        workers.listening.set(workers.listeners())
+    finally:
+        install.remove_listener(observer)
 
 
 def name_value(value: Any, name: str, frame: FrameType) -> None:

@@ -72,8 +72,11 @@ class Write:
             if value is call.args[0] and call.op.name != "setitem":
                 with contextlib.suppress(IndexError):  # NumPy is about to raise it
                     self._saved[0] = np.array(_getitem(array, call.args[1]))
-            if value is call.args[1]:
-                call.args = call.args[0], array.copy(), *call.args[2:]  # in `a[a] = 0`, the key changes too
+            key = call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
+            if any(value is index for index in key):
+                # In `a[a] = 0`, the key changes too.
+                key = tuple(array.copy() if value is index else index for index in key)
+                call.args = call.args[0], key, *call.args[2:]
             if value is call.args[-1] and holder.node.origins:
                 self._saved[id(value)] = array.copy()
         elif any(value is argument for argument in self._data):
