@@ -101,9 +101,9 @@ FAULTS = {
     "inf_operand": (
         "inf_operand",
         "infinite operand",
-        "a = A(np.inf, 2, 3, 1, 2)",
-        "y = np.fft.irfft(a)",
-        "y = np.fft.irfft(a[np.isfinite(a)])",
+        "a = A(np.inf, 2, np.inf, 1)",
+        "y = np.fft.fft(a)",
+        "y = np.fft.fft(a[np.isfinite(a)])",
     ),
     "log_of_zero": ("log_of_zero", "log(0)", "p = A(0, 1)", "y = p * np.log(p)", "y = special.xlogy(p, p)"),
     "log_of_negative": ("log_of_negative", "log(-2)", "a = A(-2)", "y = np.log(a)", "y = np.log(np.maximum(a, 1e-12))"),

@@ -175,7 +175,7 @@ RAISING = {
 @pytest.mark.parametrize("case", RAISING)
 def test_exceptions_and_tracebacks_are_the_same(case):
     def caught():
-        with pytest.raises(Exception) as raised:  # noqa: PT011
+        with pytest.raises(Exception) as raised:
             RAISING[case](np.ones(3))
         return repr(raised.value), [(frame.filename, frame.lineno) for frame in traceback.extract_tb(raised.tb)]
 

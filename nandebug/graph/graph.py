@@ -36,6 +36,8 @@ class Graph(Recording):
     def __getitem__(self, name: str) -> Node:
         """The last node of that name. A name given with `nandebug.name` wins over one read from the source."""
         named = [node for node in self.nodes if node.name == name]
+        # A function's value is named after the caller's variable, and answers to the function's own too.
+        named = named or [node for node in self.nodes if node.site and node.name and node.site.target == name]
         if not named:
             known = sorted({node.name for node in self.nodes if node.name})
             raise KeyError(f"no node is named {name!r}; the names are: {', '.join(known[:50]) or 'none'}")

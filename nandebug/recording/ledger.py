@@ -56,7 +56,7 @@ class _Unread:
 
 class Ledger:
     def __init__(self, recorder: Recorder, values: Values) -> None:
-        self.attentive = False  # no op need be followed until a value has gone bad
+        self.attentive = False  # no op need be followed until a bad value has been made or read
         self._recorder = recorder
         self._values = values
         self.reset()

@@ -42,14 +42,14 @@ def find_producer(frame: FrameType, matches: Matcher, *, changed: bool, repeated
     return _producer(spot if changed else _deepest(spot))
 
 
-def left_by_block(frame: FrameType) -> Iterator[tuple[Any, Callable[[], Producer]]]:
+def left_by_block(frame: FrameType) -> Iterator[tuple[str, Any, Callable[[], Producer]]]:
     """The variables that the `with` block at this frame's line assigned from a call, or handed to one."""
     file = frame.f_code.co_filename
     calls = _calls_in_block(syntax.module_of(file), file, frame.f_lineno or 0)
     with Variables(frame) as variables:
-        found = [(variables.get(name), call) for name, call in calls.items()]
-    for value, call in found:
-        yield value, partial(lambda spot: _producer(_deepest(spot)), _Spot(file, call, frame, True))
+        found = [(name, variables.get(name), call) for name, call in calls.items()]
+    for name, value, call in found:
+        yield name, value, partial(lambda spot: _producer(_deepest(spot)), _Spot(file, call, frame, True))
 
 
 @lru_cache(maxsize=256)

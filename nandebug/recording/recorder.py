@@ -59,6 +59,24 @@ class Recorder:
             self._forget_old_nodes()
         return node
 
+    def add_op(
+        self,
+        op: str,
+        operands: tuple[Node, ...],
+        shape: tuple[int, ...],
+        number_type: type,
+        site: Site,
+        seconds: float,
+        norm: float,
+    ) -> Node:
+        """An op with one clean output."""
+        self.count_op(site, operands)
+        node = self.add(op, operands, shape, number_type, site)
+        node.seconds = seconds
+        if norm >= 0:
+            node.norm = norm
+        return node
+
     def count_op(self, site: Site, operands: tuple[Node, ...]) -> None:
         self.ops += 1
         passes = self.passes.get(site)

@@ -17,7 +17,11 @@ _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def _by_dot(array: Array) -> float | None:
-    if not array.flags.c_contiguous:
+    if array.size > 1024 and not array.flags.c_contiguous:
+        if not array.flags.f_contiguous and array.ndim == 2 and array.dtype.kind == "f":
+            # Row by row, which needs no copy. Like `vdot`, it ignores `errstate`.
+            norm = math.sqrt(np.einsum("ij,ij->", array, array))
+            return norm if norm < math.inf else _exactly(array)
         array = array.ravel("K")
     # A NumPy scalar's own conversions are hooked, and `sqrt` reads a float64 without them.
     norm = math.sqrt(_vdot(array, array).real)

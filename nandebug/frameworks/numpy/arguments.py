@@ -67,6 +67,8 @@ class Arguments:
                     np.broadcast_to(np.zeros(()), argument.shape), argument.shape, None, holder.node, destroyed=True
                 )
             elements = self._inputs.examine(holder, argument, self._saved.get(id(argument)))
+            if self._output_is_bad and not holder.node.origins:
+                self._inputs.name_by_variable(argument, holder.node)
             if elements.values.dtype == object or (SORTS[type(argument)] is FLOAT and elements.taint is None):
                 self._label_python_numbers(argument, elements)
             return elements

@@ -1,8 +1,9 @@
 """One call of a hooked function, and the values that it takes."""
 
 import enum
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,10 @@ class Op:
     reflected: bool = False
     builds_self: bool = False  # a constructor
     how: How = "number"
+    most_inputs: int = field(init=False)  # with no more positional arguments than this, it writes none of them
+
+    def __post_init__(self) -> None:
+        self.most_inputs = 1 if self.name == "nan_to_num" else self.inputs or self.out or sys.maxsize
 
 
 class Call:

@@ -184,7 +184,7 @@ def ufunc_op(ufunc: np.ufunc, method: str) -> Op:
             "reduceat": (flows.along(2, default=0, exact=False), 4),
             "outer": (flows.outer, None),
         }[method]
-    return op
+    return replace(op)
 
 
 class OpsByCallee(dict[Any, Op]):

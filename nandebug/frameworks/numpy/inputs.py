@@ -24,6 +24,8 @@ from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, number_type, scan
 from nandebug.recording.variables import Variables, contents
 
+# Up to this many elements, a scan or a copy costs less than deciding to do without it.
+SMALL = 4096
 # An op that takes a few rows of a data set must not pay for scanning all of it.
 LAZY_SIZE = 1 << 16
 LAZY_SIZE_WITH_VALUES = 1 << 27
@@ -68,18 +70,22 @@ class Inputs:
             self._renew(entry, value, lazily)
         elif type(value) is not np.ndarray and entry.node.origins:
             self.examine(entry, value)  # its mask may have changed
-        elif entry.node.kept is not None and not (lazily and entry.node.size > 4096):
+        elif entry.node.kept is not None and not (lazily and entry.node.size > SMALL):
             self._check_kept(entry, value)
         return entry
 
+    def constant(self, value: Any) -> Held:
+        key = type(value), value or repr(value)
+        held = self._constants.get(key)
+        if held is None:
+            if len(self._constants) > 1000:
+                self._constants.clear()
+            held = self._constants[key] = Held(value, self.node("constant", (), value, None))
+        return held
+
     def _new_scalar(self, value: Any, numpy: bool) -> Held:
         if isinstance(value, int | np.integer) or (not numpy and cmath.isfinite(value)):
-            key = type(value), value or repr(value)
-            if key not in self._constants:
-                if len(self._constants) > 1000:
-                    self._constants.clear()
-                self._constants[key] = Held(value, self.node("constant", (), value, None))
-            return self._constants[key]
+            return self.constant(value)
         if not numpy:
             # Its origin waits until it is seen to get into an output: `x < np.inf` makes nothing bad.
             held = Held(value, self.node("constant", (), value, self.place and self.place.site))
@@ -137,6 +143,11 @@ class Inputs:
             return []
         with Variables(frame) as variables:
             return list(variables.named(self.place.names))
+
+    def name_by_variable(self, value: Any, node: Node) -> None:
+        """For a value that a function returned, whose op therefore assigned nothing."""
+        if node.name is None and node.op != "constant" and not (node.site and node.site.target):
+            node.name = next((name for name, other in self._variables() if other is value), None)
 
     def _input(
         self, value: Any, operands: tuple[Node, ...], root: Entry | None = None, site: Site | None = None

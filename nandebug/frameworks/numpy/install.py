@@ -11,6 +11,7 @@ import numpy as np
 import numpy.ma
 
 from nandebug.frameworks.numpy import catalog, hooks
+from nandebug.frameworks.numpy.modes import unrecorded
 from nandebug.frameworks.numpy.patching import Patches, callable_twin, calling
 from nandebug.frameworks.numpy.values import is_sparse
 from nandebug.imports import AfterImport
@@ -123,7 +124,7 @@ def _apply(planned: Iterable[tuple[type, Hooks]]) -> None:
 
 
 def _hook_late(plan: Callable[[ModuleType], list[tuple[type, Hooks]]], module: ModuleType) -> None:
-    with _lock, hooks.unrecorded():
+    with _lock, unrecorded():
         if workers.everyone:
             _apply(plan(module))
 

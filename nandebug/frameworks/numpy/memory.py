@@ -110,10 +110,18 @@ class Memory:
         if root is None or root.root is not None:
             root = self.new_root(owner, None)
         if entry is None or entry.root is not root:
-            entry = self.arrays[id(value)] = Entry(value)
-            entry.root, entry.basis = root, STALE
-            if len(self.arrays) > self._array_limit:
-                self._sweep_arrays()
+            entry = self.new_view(value, root, None)
+        return entry
+
+    def new_view(self, value: Any, root: Entry, node: Node | None) -> Entry:
+        entry = self.arrays[id(value)] = Entry(value)
+        entry.root = root
+        if node is None:
+            entry.basis = STALE
+        else:
+            entry.node, entry.basis = node, root.state
+        if len(self.arrays) > self._array_limit:
+            self._sweep_arrays()
         return entry
 
     def hold(self, scalar: Any, node: Node, blame: Blame | None = None) -> Held:

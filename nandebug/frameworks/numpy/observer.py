@@ -11,8 +11,9 @@ import numpy as np
 
 from nandebug.frameworks.numpy.arguments import Arguments, Escaped, Saved
 from nandebug.frameworks.numpy.calls import Action, Call
-from nandebug.frameworks.numpy.inputs import Holder, Inputs, misfits
+from nandebug.frameworks.numpy.inputs import SMALL, Holder, Inputs, misfits
 from nandebug.frameworks.numpy.memory import Entry, Memory, covers, settle
+from nandebug.frameworks.numpy.shortcut import Shortcut
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SORTS, SPARSE, elements_of, plain
 from nandebug.graph import Node, ops
 from nandebug.recording import tracer
@@ -22,10 +23,8 @@ from nandebug.recording.ledger import Ledger, made_in
 from nandebug.recording.placement import left_by_block
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, NAN, SCANNERS, UNMEASURED, scan
+from nandebug.recording.scan import INF, NAN, UNMEASURED, scan
 
-_ndarray = np.ndarray
-_SMALL_VIEW = 4096
 _MANY = 64
 _NOTHING_SAVED: Saved = {}
 
@@ -38,6 +37,7 @@ class Observer:
         self.memory = Memory()
         self.inputs = Inputs(recorder, self.memory)
         self.ledger = self.inputs.ledger = Ledger(recorder, self.inputs)
+        self.shortcut = None if recorder.keeps_values else Shortcut(recorder, self.memory, self.inputs)
         self.escaped: Escaped = {}
         self.after_op: Callable[[], None] | None = None
 
@@ -47,29 +47,20 @@ class Observer:
             self.ledger.step(place, frame)
 
     def holders(self, call: Call) -> list[Holder]:
-        values, arrays = call.values, self.memory.arrays
-        if len(values) > _MANY:
+        if len(call.values) > _MANY:
             # A long list of numbers from elsewhere is data, and not a node for each.
             scalars = self.memory.scalars
-            values = call.values = [v for v in values if SORTS[type(v)] is not SCALAR or id(v) in scalars]
-        trusting = not self.recorder.keeps_values
-        holders: list[Holder] = []
-        for value in values:
-            entry = arrays.get(id(value))
-            if trusting and entry and entry() is value and type(value) is _ndarray:
-                if entry.basis is (entry.root or entry).state:
-                    holders.append(entry)
-                    continue
-            lazily = call.op.name in ops.MOVES and call.op.name != "astype"
-            holders.append(self.inputs.holder(value, lazily=lazily or any(value is t for t in call.targets)))
-        return holders
+            call.values = [v for v in call.values if SORTS[type(v)] is not SCALAR or id(v) in scalars]
+        lazily = call.op.name in ops.MOVES and call.op.name != "astype"
+        written = set(map(id, call.targets))
+        return [self.inputs.holder(value, lazily=lazily or id(value) in written) for value in call.values]
 
     def returned(self, call: Call, result: Any) -> None:
         """A call that wrote none of its arguments has returned."""
         self.arrive(call.place, call.frame)
         action = call.op.action
         if action is Action.ALLOCATE:
-            if type(result) is _ndarray:
+            if type(result) is np.ndarray:
                 self.memory.new_root(result, None).born = call.op.name, call.place
                 self.recorder.ops += 1
             return
@@ -81,38 +72,7 @@ class Observer:
             # `math.isnan` of what `tolist` gave: the missing value is being tested, and so skipped.
             for origin in self.escaped[NAN][0].origins:
                 origin.expected |= origin.source in ("input", "fill", "constant")
-        if not self._add_clean(call, holders, result):
-            self.add(call, holders, result)
-
-    def _add_clean(self, call: Call, holders: list[Holder], result: Any) -> bool:
-        """The common case: clean operands, and one new clean array or scalar."""
-        cls = type(result)
-        if cls is _ndarray:
-            if result.base is not None or self.memory.find(result):
-                return False
-            scanner = SCANNERS[result.dtype.type]
-            norm = scanner and scanner(result)
-        elif cls is np.float64 or cls is np.float32:
-            norm = float.__abs__(result) if cls is np.float64 else scan(np.asarray(result))
-            norm = norm if norm is not None and norm < np.inf else None
-        else:
-            return False
-        operands = tuple([holder.node for holder in holders])
-        if norm is None or (self.ledger.attentive and any(operand.origins for operand in operands)):
-            return False
-        recorder, site = self.recorder, call.place.site
-        node = recorder.add(call.op.name, operands, result.shape, result.dtype.type, site)
-        recorder.count_op(site, operands)
-        node.seconds = call.seconds
-        if norm >= 0:
-            node.norm = norm
-        if recorder.keeps_values:
-            self.inputs.keep(node, result)
-        if cls is _ndarray:
-            self.memory.new_root(result, node)
-        else:
-            self.memory.hold(result, node)
-        return True
+        self.add(call, holders, result)
 
     def add(self, call: Call, holders: list[Holder], result: Any) -> None:
         several = isinstance(result, tuple | list)
@@ -147,7 +107,7 @@ class Observer:
                 self.trace(call, arguments, node, elements, arguments.flow(node.shape))
             elif is_bad is None:
                 node.nans = node.infs = None
-            elif elements.values.size <= _SMALL_VIEW or not self._shares_known_memory(value):
+            elif elements.values.size <= SMALL or not self._shares_known_memory(value):
                 self.measure(node, elements)
             if node.dtype is None and elements.values.dtype == object:
                 self._note_escape(holders, call.place)
@@ -169,7 +129,7 @@ class Observer:
         if type(value) in (int, bool):
             return False
         array = plain(value)
-        if array.size > _SMALL_VIEW and self._shares_known_memory(value):
+        if array.size > SMALL and self._shares_known_memory(value):
             root = self.memory.entry_for(value).root
             if root is not None and root.shadow is None and root.state is not None:
                 return None if root.state.nans is None else False
@@ -273,6 +233,8 @@ class Observer:
             if is_number and holder.node.size > 1 and cmath.isfinite(result):
                 self.read(call, [holder])  # `item(i)`, of a clean element
                 continue
+            if holder.node.origins:
+                self.inputs.name_by_variable(value, holder.node)
             if SORTS[type(value)] is not FLOAT:
                 self.ledger.left(holder, call.op.how, call.place, call.frame)
             if holder.node.origins and call.op.how == "number":
@@ -336,14 +298,22 @@ class Observer:
         """`frame` ran the recorded block, and `kept` are variables that outlive it."""
         self.inputs.place, self.inputs.frame = None, frame
         try:
-            for value, producer in left_by_block(frame) if frame and not error else ():
+            for name, value, producer in left_by_block(frame) if frame and not error else ():
                 if holder := self.inputs.adopt_at(value, producer):
+                    holder.node.name = name
                     self.recorder.ops += 1
                     self.ledger.left_behind(holder.node)
+                self._name_after(holder or self.memory.scalars.get(id(value)) or self.memory.find(value), name)
             self.ledger.raised(error.__traceback__ if isinstance(error, Exception) else None)
             self.ledger.close(frame, kept)
         except Exception as fault:
             self.fault(fault)
+
+    def _name_after(self, holder: Holder | None, variable: str) -> None:
+        """`loss = step(batch)` names the value, whatever `step` called it."""
+        node = getattr(holder, "node", None)
+        if node is not None and not node.named_by_user and node.op != "input" and node.name != variable:
+            node.name = variable if not (node.site and variable in (node.site.target or "").split(",")) else node.name
 
     def fault(self, error: Exception) -> None:
         traceback = error.__traceback__

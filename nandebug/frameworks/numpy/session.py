@@ -8,8 +8,9 @@ from types import FrameType
 from typing import Any
 
 from nandebug.frameworks.numpy import install
-from nandebug.frameworks.numpy.hooks import guarded, unrecorded
+from nandebug.frameworks.numpy.modes import unrecorded
 from nandebug.frameworks.numpy.observer import Observer
+from nandebug.frameworks.numpy.steps import guarded
 from nandebug.graph import Graph, Origin, Result
 from nandebug.recording import workers
 from nandebug.recording.assemble import assemble

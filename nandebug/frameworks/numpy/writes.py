@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import operator
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from nandebug.frameworks.numpy.arguments import Arguments
 from nandebug.frameworks.numpy.calls import Action, Call
-from nandebug.frameworks.numpy.inputs import Holder
+from nandebug.frameworks.numpy.inputs import SMALL, Holder
 from nandebug.frameworks.numpy.memory import Entry, covers, settle
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.values import ARRAY, SORTS, elements_of, plain
@@ -18,9 +19,9 @@ from nandebug.graph.values import Array, Patch
 from nandebug.recording import tracer
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
 from nandebug.recording.flow import Elements, Flow, Term, elementwise, trailing
+from nandebug.recording.places import Place
 from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, number_type, scan
 
-_SMALL = 4096
 # How these go wrong can be told without the numbers that they overwrote, so those need no copy.
 _SELF_EVIDENT = {
     "add",
@@ -33,7 +34,7 @@ _SELF_EVIDENT = {
     "sort",
     "partition",
 } | ops.MOVES
-_getitem = np.ndarray.__getitem__
+_getitem, _copy = np.ndarray.__getitem__, np.ndarray.copy
 
 
 class Write:
@@ -41,7 +42,8 @@ class Write:
 
     __slots__ = ("_call", "_data", "_holders", "_observer", "_saved")
 
-    def __init__(self, observer: Observer, call: Call) -> None:
+    def __init__(self, observer: Observer, call: Call, saved: dict[int, Array | None] | None = None) -> None:
+        """`saved`: the call has already run, and this is what was kept from before it."""
         self._observer, self._call = observer, call
         observer.arrive(call.place, call.frame)
         self._data = _read_arguments(call)
@@ -49,8 +51,8 @@ class Write:
             if call.op.action is not Action.ASSIGN and not any(target is argument for argument in self._data):
                 self._skip_scan(target)
         self._holders = observer.holders(call)
-        self._saved: dict[int, Array | None] = {}
-        written = [(holder.root or holder) for holder in map(self._holder_of, call.targets)]
+        self._saved = {} if saved is None else saved
+        written = [(holder.root or holder) for holder in map(self._holder_of, call.targets) if saved is None]
         for value, holder in zip(call.values, self._holders, strict=True):
             if any((holder.root or holder) is root for root in written) and SORTS[type(value)] is ARRAY:
                 self._save(value, holder)
@@ -80,8 +82,7 @@ class Write:
             if value is call.args[-1] and holder.node.origins:
                 self._saved[id(value)] = array.copy()
         elif any(value is argument for argument in self._data):
-            needed = array.size <= _SMALL or call.op.name not in _SELF_EVIDENT or holder.node.origins
-            self._saved[id(value)] = array.copy() if needed or scan(array) is None else None
+            self._saved[id(value)] = array.copy() if holder.node.origins else before_overwrite(call.op.name, array)
 
     def finish(self) -> None:
         observer, call = self._observer, self._call
@@ -112,7 +113,7 @@ class Write:
         for target, node, elements in traced:
             entry = self._holder_of(target)
             observer.memory.store(entry, elements.values, elements.taint)
-            self._commit(entry, target, node)
+            commit(observer, entry, target, node, call.place, call.frame)
 
     def _operands(self, arguments: Arguments | None) -> tuple[Node, ...]:
         observer, call = self._observer, self._call
@@ -177,7 +178,7 @@ class Write:
                 node.kept = Patch(before, positions.ravel(), region.flatten())
         else:
             observer.inputs.keep(node, target)
-        self._commit(entry, target, node)
+        commit(observer, entry, target, node, call.place, call.frame)
 
     def _assigned_field(self, field: Array) -> None:
         call = self._call
@@ -205,7 +206,7 @@ class Write:
             origin.index = tuple(map(int, np.unravel_index(positions[origin.index], array.shape)))
         taint = region.taint and Taint(region.taint.labels.ravel()[first], region.taint.blames)
         observer.memory.store(entry, array, taint, distinct)
-        if array.size > _SMALL and covers(entry, array) and array.dtype.kind != "c":
+        if array.size > SMALL and covers(entry, array) and array.dtype.kind != "c":
             _describe_block(node, entry.root or entry)
         else:
             whole = elements_of(call.args[0])
@@ -215,45 +216,50 @@ class Write:
             tracer.describe(node, whole, kinds)
         tracer.note_drops(node, node.operands)
 
-    def _commit(self, entry: Entry, target: Any, node: Node) -> None:
-        observer, place = self._observer, self._call.place
-        root, array = entry.root or entry, plain(target)
-        whole = covers(entry, array)
-        if not whole:
-            owner, before = root(), root.state
-            update = observer.recorder.add(
-                "update", (*filter(None, [before]), node), owner.shape, number_type(owner), place.site
-            )
-            if before is not None:
-                update.destroys = 0
-            if before is None or before.nans is None:
-                update.nans = update.infs = None
-            if root.shadow is not None:
-                _describe_block(update, root)
-            self._keep_block(update, root, array)
-            settle(root, update, whole=True)
-        settle(entry, node, whole)
-        if observer.ledger.attentive or node.origins:
-            observer.ledger.made(entry if whole else root, place, self._call.frame, overwrote=True)
 
-    def _keep_block(self, update: Node, root: Entry, view: Array) -> None:
-        recorder, owner = self._observer.recorder, plain(root())
-        if not recorder.keeps_values:
-            return
-        before = root.state
-        patchable = (
-            before is not None and root.basis is before and before.kept is not None and view.dtype == owner.dtype
+def before_overwrite(op: str, array: Array) -> Array | None:
+    """A copy, or None if it is enough to know that the array was finite."""
+    return _copy(array) if array.size <= SMALL or op not in _SELF_EVIDENT or scan(array) is None else None
+
+
+def commit(observer: Observer, entry: Entry, target: Any, node: Node, place: Place, frame: FrameType) -> None:
+    """Make `node` the target's node. A write through a view also gives the whole block a new one."""
+    root, array = entry.root or entry, plain(target)
+    whole = covers(entry, array)
+    if not whole:
+        owner, before = root(), root.state
+        update = observer.recorder.add(
+            "update", (*filter(None, [before]), node), owner.shape, number_type(owner), place.site
         )
-        if before is not None and patchable and owner.flags.c_contiguous and view.size * 4 < owner.size > 64:
-            if recorder.affords(update, view.nbytes + view.size * 8):
-                start = view.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
-                grids = np.indices(view.shape, sparse=True)
-                offsets = sum(map(operator.mul, grids, view.strides), np.array(start))
-                update.kept = Patch(before, offsets.ravel() // owner.itemsize, view.flatten())
-        else:
-            self._observer.inputs.keep(update, owner)
-            if is_inexact(update.dtype) and (root.shadow is not None or update.nans is None):
-                update.nans, update.infs = (int(np.count_nonzero(test(owner))) for test in (np.isnan, np.isinf))
+        if before is not None:
+            update.destroys = 0
+        if before is None or before.nans is None:
+            update.nans = update.infs = None
+        if root.shadow is not None:
+            _describe_block(update, root)
+        _keep_block(observer, update, root, array)
+        settle(root, update, whole=True)
+    settle(entry, node, whole)
+    if observer.ledger.attentive or node.origins:
+        observer.ledger.made(entry if whole else root, place, frame, overwrote=True)
+
+
+def _keep_block(observer: Observer, update: Node, root: Entry, view: Array) -> None:
+    recorder, owner = observer.recorder, plain(root())
+    if not recorder.keeps_values:
+        return
+    before = root.state
+    patchable = before is not None and root.basis is before and before.kept is not None and view.dtype == owner.dtype
+    if before is not None and patchable and owner.flags.c_contiguous and view.size * 4 < owner.size > 64:
+        if recorder.affords(update, view.nbytes + view.size * 8):
+            start = view.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
+            grids = np.indices(view.shape, sparse=True)
+            offsets = sum(map(operator.mul, grids, view.strides), np.array(start))
+            update.kept = Patch(before, offsets.ravel() // owner.itemsize, view.flatten())
+    else:
+        observer.inputs.keep(update, owner)
+        if is_inexact(update.dtype) and (root.shadow is not None or update.nans is None):
+            update.nans, update.infs = (int(np.count_nonzero(test(owner))) for test in (np.isnan, np.isinf))
 
 
 def _read_arguments(call: Call) -> list[Any]:

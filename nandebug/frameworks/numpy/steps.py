@@ -1,0 +1,174 @@
+"""What the observers do before a hooked op runs, and after."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
+from nandebug.frameworks.numpy.memory import Entry
+from nandebug.frameworks.numpy.modes import FREE, OURS, thread
+from nandebug.frameworks.numpy.observer import Observer
+from nandebug.frameworks.numpy.values import SEQUENCE, SORTS, TABLE
+from nandebug.frameworks.numpy.writes import Write, before_overwrite, commit
+from nandebug.graph import Node
+from nandebug.recording.frames import Point, hidden
+from nandebug.recording.places import Place, place_of
+
+_PLAIN_KEYWORDS = {"axis", "keepdims", "ddof", "dtype", "copy", "order"}
+_SHORT_ACTIONS = (Action.COMPUTE, Action.INDEX, Action.ASSIGN)
+
+
+def guarded(observer: Observer, step: Callable[..., Any], *args: Any) -> Any:
+    """A fault of ours must not become the program's."""
+    with observer.lock:
+        if observer.closed:
+            return None
+        try:
+            return step(*args)
+        except Exception as error:
+            observer.fault(error)
+            return None
+        finally:
+            # A frame that is held keeps its variables alive after it has returned.
+            observer.inputs.frame = None
+            if observer.after_op is not None:
+                after_op, observer.after_op = observer.after_op, None
+                after_op()
+
+
+class FullStep:
+    __slots__ = ("_call", "_observers", "_writes")
+
+    def __init__(self, observers: tuple[Observer, ...], call: Call, saved: dict[int, Any] | None = None) -> None:
+        self._observers, self._call = observers, call
+        self._writes = call.targets and [guarded(observer, Write, observer, call, saved) for observer in observers]
+
+    def finish(self, result: Any, seconds: float) -> None:
+        call = self._call
+        call.seconds = seconds
+        for number, observer in enumerate(self._observers):
+            if not self._writes:
+                guarded(observer, Observer.returned, observer, call, result)
+            elif self._writes[number]:
+                guarded(observer, Write.finish, self._writes[number])
+
+    def failed(self) -> None:
+        for observer in self._observers:
+            guarded(observer, Observer.failed, observer, self._call)
+
+
+class ShortStep:
+    """Tries the observer's `Shortcut`, and takes the full step if the output is not clean."""
+
+    __slots__ = ("args", "frame", "function", "kwargs", "nodes", "observer", "op", "place", "saved", "target")
+
+    observer: Observer
+    op: Op
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Place
+    frame: FrameType
+    nodes: list[Node]
+    target: Entry | None
+    saved: Any
+
+    def finish(self, result: Any, seconds: float) -> None:
+        observer, place = self.observer, self.place
+        shortcut = observer.shortcut
+        assert shortcut is not None
+        try:
+            with observer.lock:
+                if observer.closed:
+                    return
+                if self.target is None:
+                    if shortcut.returned(self.op, self.args, self.nodes, result, place.site, seconds):
+                        return
+                elif node := shortcut.wrote(self.op, self.args, self.nodes, place.site, seconds):
+                    commit(observer, self.target, self.args[0], node, place, self.frame)
+                    return
+            self._full().finish(result, seconds)
+        except Exception as error:
+            observer.fault(error)
+
+    def failed(self) -> None:
+        self._full().failed()
+
+    def _full(self) -> FullStep:
+        call = _call(self.op, self.function, self.args, self.kwargs, self.place, self.frame)
+        return FullStep((self.observer,), call, {id(self.args[0]): self.saved} if self.target else {})
+
+
+@hidden
+def begin(
+    observers: tuple[Observer, ...],
+    op: Op,
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    frame: FrameType,
+    point: Point,
+) -> FullStep | ShortStep | None:
+    """None if the op is not to be recorded, though the ops inside it may be."""
+    try:
+        place = point.places.get(None) or place_of(frame, point)
+        if place is None:
+            return None
+        if op.skip:
+            function, args = args[0], args[1:]
+        elif op.builds_self:
+            args = args[1:]
+        elif op.reflected:
+            args = args[1::-1]
+        observer = observers[0]
+        shortcut = observer.shortcut
+        if shortcut and len(observers) == 1 and op.action in _SHORT_ACTIONS and _PLAIN_KEYWORDS.issuperset(kwargs):
+            writes = op.in_place or len(args) > op.most_inputs
+            with observer.lock:
+                if observer.ledger.attentive:
+                    guarded(observer, observer.arrive, place, frame)
+                nodes = shortcut.operands(op, args, place.site)
+                target = shortcut.target(op, args) if writes and nodes else None
+            if nodes is not None and (target or not writes):
+                step = ShortStep()
+                step.observer, step.op, step.function, step.args, step.kwargs = observer, op, function, args, kwargs
+                step.place, step.frame, step.nodes, step.target = place, frame, nodes, target
+                if target:
+                    step.saved = None if op.in_place else before_overwrite(op.name, args[0])
+                return step
+        try:
+            return FullStep(observers, _call(op, function, args, kwargs, place, frame))
+        except Foreign as foreign:
+            # pandas takes over ufuncs and NumPy's Python functions. Compiled functions just convert its tables.
+            if not foreign.table or not op.compiled or isinstance(function, np.ufunc) or op.name.startswith("as"):
+                return None
+        return FullStep(observers, _call(op, function, _with_arrays(args), kwargs, place, frame))
+    except Foreign:
+        return None
+    except Exception as error:
+        for observer in observers:
+            observer.fault(error)
+        return None
+
+
+def _call(op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], place: Place, frame: FrameType) -> Call:
+    call = Call(op, function, args, kwargs, values_of(op, args, kwargs), place, frame)
+    if kwargs or op.in_place or len(args) > op.most_inputs:
+        call.targets = targets_of(op, args, kwargs)
+    return call
+
+
+@hidden
+def _with_arrays(items: Any) -> Any:
+    """Each table's numbers, got in a way that is recorded, so that they keep their history."""
+    if SORTS[type(items)] is SEQUENCE:
+        return type(items)(map(_with_arrays, items))
+    if SORTS[type(items)] is not TABLE:
+        return items
+    try:
+        thread.mode = FREE
+        return items.__array__()
+    finally:
+        thread.mode = OURS
