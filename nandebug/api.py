@@ -142,7 +142,7 @@ def check_array(array: Any, name: str | None = None, *, infs: bool = True) -> No
     """Raise `NonFiniteError` naming the first NaN or Inf, in row-major order, of a dense or sparse array."""
     frame = sys._getframe(1)
     place = place_of(frame, point_of(frame))
-    graph = graph_of_array(array, name, place and place.site)
+    graph = graph_of_array(array, name, place.site if place else None)
     node = graph.nodes[0]
     first = next((origin for origin in node.origins if infs or origin.kind == "nan"), None)
     if first is None:

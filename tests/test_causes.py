@@ -285,7 +285,7 @@ def test_slow_divergence_looks_different_from_one_bad_batch():
     assert run_up([6] * 7 + [768]) == ("8", "▁▁▁▁▁▁▁█", "6 to 768")
 
 
-def test_the_report_leads_with_the_answer_and_fits_a_screen(monkeypatch):
+def test_the_report_leads_with_the_answer(monkeypatch):
     monkeypatch.chdir(Path(__file__).parent)
     with nandebug.record() as graph:
         logits = np.array([[1, 104.2], [2, 3]], np.float32)
@@ -296,12 +296,12 @@ def test_the_report_leads_with_the_answer_and_fits_a_screen(monkeypatch):
     assert str(nandebug.check(graph)).splitlines()[:11] == [
         "NaN in `loss`: Inf / Inf, after exp overflowed float32",
         "",
-        f"1. Inf made by exp at test_causes.py:{line}, in test_the_report_leads_with_the_answer_and_fits_a_screen",
+        f"1. Inf made by exp at test_causes.py:{line}, in test_the_report_leads_with_the_answer",
         "       scores = np.exp(logits)",
         "                ^^^^^^^^^^^^^^",
         "   1 of 4 elements, at [0, 1]: exp(104.2). float32 holds up to exp(88.72). In float64 it would have",
         "   stayed finite.",
-        f"2. NaN made by divide at test_causes.py:{line + 1}, in test_the_report_leads_with_the_answer_and_fits_a_screen",
+        f"2. NaN made by divide at test_causes.py:{line + 1}, in test_the_report_leads_with_the_answer",
         "       probs = scores / scores.sum(axis=1, keepdims=True)",
         "               ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^",
         "   1 of 4 elements, at [0, 1]: Inf / Inf has no value.",

@@ -23,14 +23,23 @@ import nandebug
 from nandebug.errors import UnsupportedPythonError
 from nandebug.frameworks.numpy import patching
 
-TYPES = [np.ndarray, np.ufunc, type(np.where), np.generic, np.ma.MaskedArray, ml_dtypes.bfloat16, threading.Thread]
+TYPES = [
+    float,
+    np.ndarray,
+    np.ufunc,
+    type(np.where),
+    np.generic,
+    np.ma.MaskedArray,
+    ml_dtypes.bfloat16,
+    threading.Thread,
+]
 TYPES += [*dict.fromkeys(np.sctypeDict.values()), *scipy.sparse.csr_array.__mro__[:-1], ThreadPoolExecutor]
 
 
 def state():
     version_tag = 1 << 19
     types = [(cls, dict(vars(cls)), cls.__flags__ & ~version_tag, patching.slot_bytes(cls)) for cls in TYPES]
-    functions = [type(function) for function in (np.array, np.empty, np.full, np.load, np.ma.array, math.isnan)]
+    functions = [type(function) for function in (np.array, np.empty, np.full, np.load, np.ma.array, math.isnan, print)]
     return types, functions, list(sys.meta_path)
 
 

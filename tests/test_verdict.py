@@ -62,6 +62,7 @@ HANDLED = [
     "r = np.sqrt(x).sum()\nprint(0 if np.isnan(r) else r)",
     "best = np.full(3, np.inf); print(best, best + 1, best[0], np.minimum(best, x))",
     "buffer = np.full(3, np.nan); buffer[0] = 1",
+    "best = math.inf; x + 1; print(best, f'{-best}')",
     "buffer = np.empty(300); buffer[0] = 1",
     "with nandebug.allow():\n    y = np.sqrt(x)\nprint(y + 1)",
     "s = np.sqrt(pd.Series(x)); print(s.mean(), s.dropna(), s.fillna(0))",
@@ -105,6 +106,9 @@ SPOILED = [
     "np.testing.assert_allclose(np.sqrt(x), np.sqrt(x) * 1)",
     "assert np.allclose(np.sqrt(x), np.sqrt(x) * 1, equal_nan=True)",
     "print(np.sqrt(x) * (x > 0))",
+    "print(stats.sem(np.sqrt(x)))",
+    "print(stats.spearmanr(np.sqrt(x), x).pvalue)",
+    "print(np.asarray(np.ma.masked_invalid(np.sqrt(x)) * 2).sum())",
 ]
 
 
@@ -121,6 +125,8 @@ def test_spoiled(graph_of, program):
         ("buffer = np.full(3, np.nan); buffer[0] = 1; print(buffer)", "constant"),
         ("loss = (x + np.array([0, np.inf, 0])).sum()", "constant"),
         ("print(pd.Series(x).shift(1))", "missing_value"),
+        ("s = pd.Series(x)\nmean = s[s > 9].mean()\nprint(f'{mean:.2f}')", "missing_value"),
+        ("r = stats.spearmanr(x * 0, x).statistic\nprint('r', r)", "unseen_code"),
         ("z = stats.norm.ppf(x)", "unseen_code"),
     ],
 )
@@ -240,9 +246,11 @@ CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_marked_programs(case, cli):
+    if "import numba" in (text := case.read_text()) or "from numba" in text:
+        pytest.importorskip("numba")
     marks = {
         kind: number
-        for number, line in enumerate(case.read_text().splitlines(), start=1)
+        for number, line in enumerate(text.splitlines(), start=1)
         for kind in re.findall(r"nan|inf", line.partition("# <- ")[2])
     }
     ran = cli("run", "--json", "report.json", case)

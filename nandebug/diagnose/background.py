@@ -19,7 +19,7 @@ def background(origin: Origin, slug: str) -> Background | None:
     if slug in _NEEDS_NONZERO and origin.evidence:
         power = origin.node.op in ops.POWERS
         zero = _operand(origin, origin.evidence[0 if power else _NEEDS_NONZERO[slug]])
-        return zero and (_saturation(zero) or _underflow(zero) or _no_spread(zero))
+        return (_saturation(zero) or _underflow(zero) or _no_spread(zero)) if zero else None
     if slug in ("sqrt_of_negative", "log_of_negative", "fractional_power_of_negative") and origin.evidence:
         return _cancellation(origin, origin.evidence[0])
     if slug == "outside_domain" and origin.evidence:

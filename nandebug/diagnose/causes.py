@@ -1,6 +1,7 @@
 """Why an op made a NaN or an Inf, told with its operand values, and what to change. docs/causes.md lists them."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -77,7 +78,9 @@ def _operator(origin: Origin) -> str:
 
 def _brought_in(origin: Origin) -> Cause:
     what, site = word(origin), origin.node.site
-    callee = f"{site.library.package}'s {site.library.entry}" if site and site.library else "code that cannot be seen"
+    called = site and re.search(r"([\w.]+)\(", site.source[site.start : site.end])
+    callee = called[1] if called else "code that cannot be seen"
+    callee = f"{site.library.package}'s {site.library.entry}" if site and site.library else callee
     if origin.source == "constant":
         return Cause("constant", f"the program wrote {what}", f"{what} is written here as a constant.")
     if origin.source == "uninitialized":
@@ -88,7 +91,7 @@ def _brought_in(origin: Origin) -> Cause:
             "missing_value", f"{callee} marked a value as missing", f"{callee} put {what} where it had no value."
         )
     if origin.source == "library":
-        message = f"{callee} returned it. No op that could be seen computed it, so the cause is unknown."
+        message = f"{callee} returned {what}. No recorded op computed it, so the cause is unknown."
         return Cause("unseen_code", f"{callee} returned {what}", message)
     index = origin.index
     where = f" in row {index[0]}, column {index[1]}" if len(index) == 2 else ""

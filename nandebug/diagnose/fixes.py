@@ -42,7 +42,8 @@ FIXES = {
     "nan_in_input": "mend the data where it is loaded, or drop or fill the gaps: x[~np.isnan(x)], np.nanmean. "
     f"{_CHANGES} only by leaving out the gaps.",
     "inf_in_input": f"mend the data where it is loaded, or select with np.isfinite. {_CHANGES} only by leaving it out.",
-    "missing_value": "check that the labels line up, then drop or fill the gaps with dropna or fillna. "
+    "missing_value": "look for labels that do not line up, or a window or group that is too small; then drop or "
+    "fill the gaps with dropna or fillna. "
     f"{_CHANGES} only at the gaps.",
     "constant": f"overwrite or skip these elements before they are used. {_CHANGES} only for them.",
     "uninitialized_memory": "write every element before it is read, or start from np.zeros. The maths is the same "

@@ -66,6 +66,11 @@ class Taint:
         self.labels = labels
         self.blames = blames
 
+    @property
+    def only(self) -> Blame:
+        """Of a scalar."""
+        return next(iter(self.blames.values()))
+
     def trimmed(self) -> "Taint | None":
         """With just the blames that occur, or None if every element is clean."""
         if len(self.blames) <= 4 and self.labels.size > 1:

@@ -175,7 +175,8 @@ class Ledger:
 
     def reads_at(self, file: str, first: int, last: int) -> list[Node]:
         """The bad values that libraries read for these lines, the last time that they ran."""
-        calls = [nodes for site, nodes in self._reads.values() if site.file == file and first <= site.line <= last]
+        libraries = [(site, nodes) for site, nodes in self._reads.values() if site.library]
+        calls = [nodes for site, nodes in libraries if site.file == file and first <= site.line <= last]
         return list(dict.fromkeys(node for nodes in calls for node in nodes))
 
     def consume(self, holders: Iterable[Holder]) -> None:
@@ -294,8 +295,9 @@ class Ledger:
 
     def _close_assertion(self) -> None:
         assertion, self._assertion = self._assertion, None
-        for node in assertion.passed() if assertion else ():
-            self.result(node, "compared", assertion and assertion.site)
+        if assertion is not None:
+            for node in assertion.passed():
+                self.result(node, "compared", assertion.site)
 
 
 def _is_computed_value(node: Node, place: Place) -> bool:

@@ -128,7 +128,7 @@ def _is_an_argument(frame: FrameType, matches: Matcher) -> bool:
         return True
     with Variables(libraries[-1]) as variables:
         names, variadic, keywords = inspect.getargs(libraries[-1].f_code)
-        arguments = [variables.locals.get(name) for name in (*names, variadic, keywords)]
+        arguments = [variables.locals.get(name) for name in (*names, variadic, keywords) if name]
     return any(map(matches, contents(arguments)))
 
 
@@ -139,6 +139,8 @@ def _temporary(frame: FrameType, statement: ast.stmt, passed_in: bool) -> _Spot 
     running = list(frame.f_code.co_positions())[frame.f_lasti // 2]
     ended = [call for call in calls if (call.end_lineno, call.end_col_offset) != (running[1], running[3])]
     ended = [call for call in ended if (call.end_lineno or 0, call.end_col_offset or 0) < (running[1], running[3] or 0)]
+    inner = {part for call in ended for part in ast.walk(call) if part is not call}
+    ended = [call for call in ended if call not in inner]
     if len(ended) == 1:
         return _Spot(file, ended[0], frame, True)
     return _Spot(file, _value_of(statement), frame, True) if passed_in else None
@@ -206,9 +208,15 @@ def _descend(spot: _Spot) -> _Spot | None:
         node = node.value
     if isinstance(node, ast.Name):
         statement = _last_change(spot.file, syntax.statements_around(spot.file, node.lineno), node.id, False, False)
-        return statement and spot._replace(node=_value_of(statement))
+        return spot._replace(node=_value_of(statement)) if statement else None
+    if isinstance(node, ast.ListComp | ast.GeneratorExp):
+        return spot._replace(node=node.elt) if isinstance(node.elt, ast.Call) else None
     if not isinstance(node, ast.Call) or (callee := syntax.dotted(node.func)) is None:
         return None
+    if callee in ("list", "tuple", "sorted") and node.args:
+        return spot._replace(node=node.args[0])
+    if callee.rpartition(".")[2] == "map" and node.args:
+        callee = syntax.dotted(node.args[0]) or callee
     if not spot.running and "." in callee:
         return None  # its owner was a variable of a frame that has gone
     with Variables(spot.frame) as variables:

@@ -1,5 +1,6 @@
 """Call sites: found cheaply for each op, and read from the source once."""
 
+import builtins
 import dis
 import linecache
 import re
@@ -83,7 +84,7 @@ def _new_place(user: FrameType, point: Point, inner: FrameType | None, entry: Fr
     if site.target is None and "," in site.source[: site.start]:
         site.target = syntax.unpacked_names(code.co_filename, line, span.col_offset, span.end_col_offset)
     if inner is not None and entry is not None:
-        site.library = _library_call(inner, entry)
+        site.library = _library_call(inner, entry, site)
     elif compiled := _compiled_callee(user, site):
         site.library, site.target = compiled, None
     names = _DOTTED_NAME.findall(text) if text else [*code.co_varnames, *code.co_freevars, *code.co_names]
@@ -134,17 +135,19 @@ def _target(following: list[dis.Instruction]) -> str | None:
     return None
 
 
-def _library_call(inner: FrameType, entry: FrameType) -> LibraryCall:
+def _library_call(inner: FrameType, entry: FrameType, site: Site) -> LibraryCall:
     file, line = inner.f_code.co_filename, inner.f_lineno or 0
     package = str(entry.f_globals.get("__name__", "")).partition(".")[0]
     source = _text(linecache.getline(file, line).strip())
-    return LibraryCall(package, entry.f_code.co_name, _text(file), line, inner.f_code.co_name, source)
+    # The user's word for it, since the frame may be a decorator's `wrapper`.
+    called = _callee(site)
+    name = called[1].rpartition(".")[2] if called and not hasattr(builtins, called[1]) else entry.f_code.co_name
+    return LibraryCall(package, name, _text(file), line, inner.f_code.co_name, source)
 
 
 def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
     """Compiled code has no frame, so the ops that `rng.normal(...)` runs would look like the user's own."""
-    calls = _CALLEE.finditer(site.source, site.start, site.end)
-    match = next((call for call in calls if _closes_at_end(site.source[call.end() - 1 : site.end])), None)
+    match = _callee(site)
     if match is None:
         return None
     if match.start() == site.start:
@@ -161,6 +164,11 @@ def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
     if package in (*sys.stdlib_module_names, "None", "numpy") and not module.startswith("numpy.random"):
         return None
     return LibraryCall(package, callee.__name__, "", 0, callee.__name__, "")
+
+
+def _callee(site: Site) -> re.Match[str] | None:
+    calls = _CALLEE.finditer(site.source, site.start, site.end)
+    return next((call for call in calls if _closes_at_end(site.source[call.end() - 1 : site.end])), None)
 
 
 def _closes_at_end(brackets: str) -> bool:

@@ -99,8 +99,9 @@ def kinds_of(array: Array) -> Array:
     """`CLEAN`, `NAN` or `INF` for each element. A complex number that has both is `NAN`."""
     kinds = np.zeros(array.shape, np.int8)
     if is_inexact(array.dtype):
-        np.multiply(np.isinf(array), np.int8(INF), out=kinds)
-        np.copyto(kinds, NAN, where=np.isnan(array))
+        # Not finite is 2, and NaN is 1 less.
+        bad = np.asarray(~np.isfinite(array)).view(np.int8)
+        np.subtract(bad + bad, np.isnan(array), out=kinds)
     return kinds
 
 

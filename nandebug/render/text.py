@@ -48,9 +48,8 @@ def headline(finding: Finding) -> str:
 
 
 def _value(result: Result) -> str:
-    return (
-        f"`{result.node.name}`" if result.node.name else f"the value {_LEFT_AS[result.how]} at {location(result.site)}"
-    )
+    verb = f" {result.how}" if result.how in ("printed", "saved") else ""
+    return f"`{result.node.name}`" if result.node.name else f"the value{verb} at {location(result.site)}"
 
 
 def render(diagnosis: Diagnosis, colour: bool = False) -> str:
@@ -175,7 +174,7 @@ def _run_up(origin: Origin) -> str | None:
             best, widest = (item, logs), max(logs) - min(logs)
     if best is None:
         passes = max((len([size for size in item.run_up if size]) for item in origin.evidence), default=0)
-        return f"Its operands kept their size over the last {passes} passes." if passes > 2 else None
+        return f"Its operands kept their size over the last {passes} passes." if passes >= 8 else None
     item, logs = best
     bars = "".join(_BARS[round((size - min(logs)) / widest * (len(_BARS) - 1))] for size in logs)
     first, last = (numbers.spell(f"{math.exp(size):.3g}") for size in (logs[0], logs[-1]))

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from nandebug.frameworks.numpy.calls import Call
-from nandebug.frameworks.numpy.inputs import Holder, Inputs, written_by
+from nandebug.frameworks.numpy.inputs import Holder, Inputs
 from nandebug.frameworks.numpy.memory import Held, Memory
+from nandebug.frameworks.numpy.unseen import written_by
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, SEQUENCE, SORTS, SPARSE, elements_of
 from nandebug.graph import Node, Origin, ops
 from nandebug.graph.node import Source
 from nandebug.graph.values import Array
 from nandebug.recording import tracer
-from nandebug.recording.blame import Blame, Taint, blame_for, joined
+from nandebug.recording.blame import Blame, Taint, blame_for
 from nandebug.recording.flow import Elements, Flow, opaque, whole
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
@@ -35,6 +36,8 @@ class Arguments:
         self._memory = memory
         self._escaped = escaped
         self._output_is_bad = output_is_bad
+        self._holders: dict[int, tuple[Any, Holder]] = {}
+        self._saved: Saved = {}
         self._found: dict[int, Elements] = {}
         self._parts: dict[Elements, list[Elements]] = {}
         self._written: list[tuple[Node, Origin, int]] = []
@@ -51,8 +54,7 @@ class Arguments:
             for item in argument:
                 self._add(item)
         elif id(argument) in self._holders or (SORTS[type(argument)] is SEQUENCE and _holds_numbers(argument)):
-            if (elements := self[argument]) not in self.data:
-                self.data.append(elements)
+            self.data += [] if self[argument] in self.data else [self[argument]]
 
     def __getitem__(self, argument: Any) -> Elements:
         if id(argument) not in self._found:
@@ -123,23 +125,25 @@ class Arguments:
         elements.taint = Taint(labels, blames).trimmed()
 
     def _blame_for_numbers(self, first: Any, numbers: Elements, elements: Elements, new: Array, kind: int) -> Blame:
-        place = self._call.place
-        spelled = place.writes_non_finite or any(first is constant for constant in _SPELLED)
-        if not spelled and kind in self._escaped:
-            node, where = self._escaped[kind]
-            if where.direct or where.point is place.point:
-                summary = next(iter(tracer.summary_of([node])), None)
-                blames = summary.taint.blames if summary and summary.taint else {}
-                if found := [blame for label, blame in blames.items() if label & 3 == kind]:
-                    self.extra_nodes.append(node)
-                    return joined(kind, found, "Python's own numbers")
-        source: Source = written_by(place)
-        if place.direct and (spelled or (kind == INF and not numbers.shape)):
-            source = "constant"
-        elif source == "library" and numbers.shape:
-            source = "input"
-        if elements.node is None or elements.node.op != "constant":
-            elements.node = self._inputs.node("constant", (), numbers.values, place.site)
+        place, unseen = self._call.place, self._inputs.unseen
+        site, source = place.site, written_by(place)
+        if not place.writes_non_finite:
+            shared = any(first is constant for constant in _SPELLED)
+            escaped, where = self._escaped.get(kind, (None, place))
+            if not shared and escaped and (where.direct or where.point is place.point):
+                return self._inherited([escaped], kind, "Python's own numbers")
+            if place.direct or (numbers.shape and source != "fill"):
+                site, source = unseen.place_number(first) or (site, "constant" if shared else "input")
+                if source == "constant" or (source == "input" and kind == INF and not numbers.shape):
+                    # It is of most use to know where a constant got into an array.
+                    site, source = place.site, "constant" if place.direct else "input"
+        if source == "library" and kind == NAN:
+            # As in `if contains_nan(x): return np.nan`.
+            given = [node for node in unseen.given_to_library(site) if node.nans and node not in self._own_nodes()]
+            if given:
+                return self._inherited(given, kind, site.library.entry if site.library else "input")
+        if elements.node is None or elements.node.op != "constant" or site is not place.site:
+            elements.node = self._inputs.node("constant" if site is place.site else "input", (), numbers.values, site)
             tracer.describe(elements.node, numbers, kinds_of(numbers.values))
             self.extra_nodes.append(elements.node)
         origin = tracer.new_origin(elements.node, numbers, new, kind, source)
@@ -147,25 +151,40 @@ class Arguments:
         self._written.append((elements.node, origin, blame.label))
         return blame
 
-    def log_written(self, recorder: Recorder, node: Node, output: Elements) -> list[Origin]:
+    def bring_in(self, number: Any, recorder: Recorder) -> Held:
+        """One of Python's own numbers, which is leaving without any op having read it."""
+        elements = self[number]
+        assert elements.node is not None and elements.taint is not None
+        tracer.inherit(elements.node, elements.taint.blames.values())
+        for _, origin, _ in self._written:
+            recorder.log_origin(origin)
+        return Held(number, elements.node, elements.taint.only)
+
+    def _own_nodes(self) -> list[Node]:
+        return [holder.node for _, holder in self._holders.values()]
+
+    def _inherited(self, nodes: list[Node], kind: int, through: str) -> Blame:
+        self.extra_nodes += nodes
+        word = "nan" if kind == NAN else "inf"
+        origins = [origin for node in nodes for origin in node.origins]
+        return blame_for(kind, [origin for origin in origins if origin.kind == word] or origins, through)
+
+    def log_written(self, recorder: Recorder, node: Node, output: Elements) -> None:
         """Log the constants that got into the output. An op that only put them in place is their origin."""
-        placed = []
         for constant, origin, label in self._written:
             if origin in constant.origins or not any(origin in (made, made.inf) for made in node.origins):
                 continue
             constant.origins += (origin,)
-            if node.op in ops.MOVES and output.taint is not None and label in output.taint.blames:
+            if node.op in ops.MOVES and constant.site is node.site and output.taint and label in output.taint.blames:
                 chosen = output.taint.labels == label
                 origin.node, origin.index, origin.count = node, tracer.first_position(output, chosen), int(chosen.sum())
-                placed.append(origin)
             elif node.op not in ops.MOVES:
                 node.spread = max(node.spread, 1)
             recorder.log_origin(origin)
-        return placed
 
     def flow(self, shape: tuple[int, ...]) -> Flow:
         call = self._call
-        flow = None
+        flow: Flow | None = None
         if call.op.flow is not None:
             try:
                 flow = call.op.flow(self, len(shape), *call.args, **call.kwargs)

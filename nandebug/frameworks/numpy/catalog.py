@@ -88,7 +88,8 @@ _define(
 _define("apply_along_axis apply_over_axes piecewise", action=Action.ENTER)
 
 _LEAVING: dict[How, str] = {
-    "printed": "str repr format array2string array_str array_repr format_float_positional format_float_scientific",
+    "printed": "print str repr format array2string array_str array_repr "
+    "format_float_positional format_float_scientific",
     "saved": "save savez savez_compressed savetxt tofile tobytes dump dumps reduce reduce_ex",
     "number": "float int complex item tolist",
 }

@@ -112,9 +112,9 @@ def make_iter(original: Any) -> Callable[..., Any]:
     def hook(array: Any) -> Any:
         if thread.mode is FREE and type(array) is np.ndarray and array.ndim and is_inexact(array.dtype):
             for observer in workers.listeners():
-                entry = observer.memory.find(array)
+                entry = observer.memory.find(array) or observer.memory.find(array.base)
                 if observer.recorder.keeps_values or (entry and (entry.root or entry).shadow):
-                    return iter(_Rows(array))  # type: ignore[call-overload]
+                    return iter(_Rows(array))
         try:
             return original(array)
         except TypeError as error:
@@ -140,22 +140,32 @@ def make_resize(original: Any) -> Callable[..., Any]:
     return hook
 
 
-def make_test(original: Any, op: Op, like: Any) -> Callable[..., Any]:
-    """For `math.isnan` and its kin, which matter only when they are given a NaN or an Inf."""
+def make_number_hook(original: Any, op: Op, like: Any = None) -> Callable[..., Any]:
+    """For `print`, `math.isnan` and the like, which matter only when they are given a NaN or an Inf."""
     recorded = make_hook(original, op, like)
+    takes_arrays = op.action is not Action.LEAVE
 
+    @functools.wraps(like or original)
     @hidden
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], float | int) and not kwargs and _isfinite(args[0]):
-            return original(args[0])
         try:
-            return recorded(*args, **kwargs)
-        except Exception as error:
+            for arg in args:
+                if _is_non_finite_float(arg) if isinstance(arg, float) else takes_arrays and type(arg) is not int:
+                    if takes_arrays:
+                        return recorded(*args, **kwargs)
+                    if type(arg) is float:
+                        # The other arguments report themselves as they are turned into text.
+                        _leaving(arg)
+            return original(*args, **kwargs)
+        except BaseException as error:
             _hide_our_frames(error, 1)
             raise
 
     return hook
 
 
-def _isfinite(number: float) -> bool:
-    return abs(number) < 1e308 if isinstance(number, int) else float.__sub__(number, number) == 0
+_leaving = make_hook(lambda number: None, Op("print", action=Action.LEAVE, how="printed", compiled=False))
+
+
+def _is_non_finite_float(number: float) -> bool:
+    return float.__sub__(number, number) != 0

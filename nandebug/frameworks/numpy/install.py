@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,10 @@ def _type_hooks() -> list[tuple[type, Hooks]]:
         (np.ufunc, ufunc),
         (dispatcher, _by_callee(dispatcher, "__call__", catalog.dispatched_op)),
     ]
+    # Libraries return Python's own NaN too, as pandas does for the mean of nothing.
+    planned += [
+        (float, {"__format__": hooks.make_number_hook(float.__format__, catalog.method_op("__format__", None))})
+    ]
     planned += [(np.generic, _own(np.generic, _METHODS))]
     planned += [(cls, _methods(cls, _SCALAR_METHODS)) for cls in {np.dtype(code).type for code in "efdgFDG"}]
     # Of integer arithmetic, only division makes a NaN or an Inf.
@@ -92,9 +96,9 @@ def _function_hooks() -> list[tuple[Any, type]]:
             function = getattr(module, name)
             hook = hooks.make_hook(callable_twin(function), catalog.function_op(name, function), function)
             planned.append((function, calling(function, hook)))
-    for test in (math.isnan, math.isinf, math.isfinite):
-        hook = hooks.make_test(callable_twin(test), catalog.function_op(test.__name__, test), test)
-        planned.append((test, calling(test, hook)))
+    for builtin in (math.isnan, math.isinf, math.isfinite, *[print] * isinstance(print, BuiltinFunctionType)):
+        hook = hooks.make_number_hook(callable_twin(builtin), catalog.function_op(builtin.__name__, builtin), builtin)
+        planned.append((builtin, calling(builtin, hook)))
     return planned
 
 

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Entry(weakref.ref[Any]):
     """
 
     __slots__ = ("basis", "born", "node", "root", "shadow", "state")
+
+    if TYPE_CHECKING:
+
+        def __call__(self) -> Any: ...
 
     node: Node
     root: "Entry | None"  # None for a root
@@ -84,7 +88,7 @@ class Memory:
 
     def find(self, value: Any) -> Entry | None:
         entry = self.arrays.get(id(value))
-        return entry if entry is not None and entry() is value else None
+        return entry if entry is not None and value is not None and entry() is value else None
 
     def new_root(self, array: Any, node: Node | None) -> Entry:
         entry = self.arrays[id(array)] = Entry(array)

@@ -12,6 +12,7 @@ import numpy as np
 from nandebug.frameworks.numpy.arguments import Arguments, Escaped, Saved
 from nandebug.frameworks.numpy.calls import Action, Call
 from nandebug.frameworks.numpy.inputs import SMALL, Holder, Inputs, misfits
+from nandebug.frameworks.numpy.masked import with_masked_labels
 from nandebug.frameworks.numpy.memory import Entry, Memory, covers, settle
 from nandebug.frameworks.numpy.shortcut import Shortcut
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SORTS, SPARSE, elements_of, plain
@@ -76,7 +77,7 @@ class Observer:
 
     def add(self, call: Call, holders: list[Holder], result: Any) -> None:
         several = isinstance(result, tuple | list)
-        outputs = list(enumerate(result)) if several else [(None, result)]
+        outputs: list[tuple[int | None, Any]] = list(enumerate(result)) if several else [(None, result)]
         outputs = [(i, value) for i, value in outputs if SORTS[type(value)] <= INT or type(value) is bool]
         new = [(i, value) for i, value in outputs if not self._is_operand(call, value)]
         bad = [self._is_bad(value, holders) for _, value in new]
@@ -146,12 +147,15 @@ class Observer:
         """The labels of a view, or of an indexed part, found in time for its own size and not its source's."""
         if type(value) in (int, bool):
             return None
+        root = self.memory.entry_for(value).root if SORTS[type(value)] in (ARRAY, SPARSE) else None
+        is_view = root is not None and any((holder.root or holder) is root for holder in holders)
+        if not is_view and call.op.action is not Action.INDEX:
+            return None
         elements = elements_of(value)
         kinds = tracer.visible_kinds(elements)
-        entry = self.memory.entry_for(value) if SORTS[type(value)] in (ARRAY, SPARSE) else None
-        if entry is not None and any((holder.root or holder) is entry.root for holder in holders):
-            taint = self.inputs.labels(entry, elements.values, kinds)
-        elif call.op.action is Action.INDEX and isinstance(source := holders[0], Entry) and elements.coords is None:
+        if is_view:
+            taint = self.inputs.labels(self.memory.entry_for(value), elements.values, kinds)
+        elif isinstance(source := holders[0], Entry) and elements.coords is None:
             base = call.args[0]
             if SORTS[type(base)] is SPARSE or plain(base).dtype != elements.values.dtype:
                 return None
@@ -210,7 +214,7 @@ class Observer:
             if sources:
                 node.view_of = sources[0]
             else:
-                self.memory.store(holder, elements.values, elements.taint)
+                self.memory.store(holder, elements.values, with_masked_labels(elements, holders))
             settle(holder, node, whole=not sources and covers(holder, elements.values))
         elif isinstance(value, bool | int | np.bool_):
             # There is only one `np.True_`, so it cannot stand for garbage. Its operand stays unread in its place.
@@ -219,9 +223,9 @@ class Observer:
                 self.memory.hold(value, node)
             return
         else:
-            holder = self.memory.hold(value, node, elements.taint and next(iter(elements.taint.blames.values())))
+            holder = self.memory.hold(value, node, elements.taint.only if elements.taint else None)
         # A library's view of older memory is its way of reading that memory.
-        state = holder.root and holder.root.state
+        state = holder.root.state if holder.root else None
         if node.origins and (call.place.direct or state is None or made_in(state, call.place)):
             self.ledger.made(holder, call.place, call.frame)
 
@@ -230,17 +234,19 @@ class Observer:
         is_number = SORTS[type(result)] is FLOAT
         for value, holder in zip(call.values, holders, strict=True):
             self.inputs.examine(holder, value)
+            if SORTS[type(value)] is FLOAT and not (cmath.isfinite(value) or holder.node.origins) and call.place.direct:
+                holder = self.arguments(call, holders, _NOTHING_SAVED, bad=True).bring_in(value, self.recorder)
             if is_number and holder.node.size > 1 and cmath.isfinite(result):
                 self.read(call, [holder])  # `item(i)`, of a clean element
                 continue
             if holder.node.origins:
                 self.inputs.name_by_variable(value, holder.node)
-            if SORTS[type(value)] is not FLOAT:
+            if SORTS[type(value)] is not FLOAT or holder.node.origins:
                 self.ledger.left(holder, call.op.how, call.place, call.frame)
             if holder.node.origins and call.op.how == "number":
                 self._note_escape([holder], call.place)
                 if is_number and holder.node.size == 1 and (taint := self.inputs.examine(holder, value).taint):
-                    number = self.memory.hold(result, holder.node, next(iter(taint.blames.values())))
+                    number = self.memory.hold(result, holder.node, taint.only)
                     if not call.place.direct:
                         self.ledger.made(number, call.place, call.frame)  # as in `return float(score)`
 
@@ -262,7 +268,7 @@ class Observer:
 
     def name(self, value: Any, name: str, place: Place | None, frame: FrameType) -> None:
         self.arrive(place, frame)
-        site = place and place.site
+        site = self.inputs.site
         if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE) and not isinstance(value, np.integer):
             holder = self.inputs.holder(value)
             self.inputs.examine(holder, value)
@@ -274,7 +280,7 @@ class Observer:
             node = known.node if known else self.inputs.node("input", (), value, site)
             if known is None and node.dtype is not None:
                 tracer.trace(self.recorder, node, elements := elements_of(value), Flow([], ()), "input", garbles=False)
-                self.memory.hold(value, node, elements.taint and next(iter(elements.taint.blames.values())))
+                self.memory.hold(value, node, elements.taint.only if elements.taint else None)
         else:
             node = self.recorder.add("input", (), (), None, site)
             node.kept = value if self.recorder.keeps_values and isinstance(value, str | bytes) else None
@@ -282,7 +288,7 @@ class Observer:
         self.recorder.ops += 1
 
     def _alias(self, holder: Holder, value: Any) -> Node:
-        node = self.inputs.node("view", (holder.node,), value, self.inputs.place and self.inputs.place.site)
+        node = self.inputs.node("view", (holder.node,), value, self.inputs.site)
         elements = self.inputs.examine(holder, value)
         tracer.describe(node, elements, tracer.visible_kinds(elements))
         holder.node = node
@@ -299,7 +305,7 @@ class Observer:
         self.inputs.place, self.inputs.frame = None, frame
         try:
             for name, value, producer in left_by_block(frame) if frame and not error else ():
-                if holder := self.inputs.adopt_at(value, producer):
+                if holder := self.inputs.unseen.adopt_at(value, producer):
                     holder.node.name = name
                     self.recorder.ops += 1
                     self.ledger.left_behind(holder.node)

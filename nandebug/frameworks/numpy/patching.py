@@ -93,7 +93,7 @@ def callable_twin(function: Any) -> Callable[..., Any]:
 
 def calling(function: Any, hook: Callable[..., Any]) -> type:
     """A subclass of the function's type whose instances call `hook`, and otherwise look the same."""
-    base = type(function)
+    base: type = type(function)
     namespace = {name: vars(base)[name] for name in ("__doc__", "__module__")}
     namespace |= {"__slots__": (), "__call__": staticmethod(hook)}
     if base is not BuiltinFunctionType:

@@ -30,7 +30,7 @@ ARRAY, SCALAR, SPARSE, FLOAT, INT, SEQUENCE, OTHER, TABLE, FOREIGN = Sort
 
 
 def is_sparse(cls: type) -> bool:
-    return any(base.__module__.startswith("scipy.sparse.") for base in cls.__mro__) and hasattr(cls, "tocoo")
+    return any(str(base.__module__).startswith("scipy.sparse.") for base in cls.__mro__) and hasattr(cls, "tocoo")
 
 
 class _Sorts(dict[type, Sort]):
@@ -65,7 +65,7 @@ def plain(value: Any) -> Array:
         return value
     if isinstance(value, np.ndarray):
         return _view(value, np.ndarray)
-    return value.data if SORTS[type(value)] is SPARSE else np.asarray(value)  # type: ignore[no-any-return]
+    return value.data if SORTS[type(value)] is SPARSE else np.asarray(value)
 
 
 def shape_of(value: Any, array: Array) -> tuple[int, ...]:

@@ -163,9 +163,9 @@ class Write:
         region = np.asarray(_getitem(array, key)) if is_numeric(array.dtype) else np.zeros(0)
         is_bad = scan(region) is None
         arguments = None
-        if is_bad or root.shadow is not None or any(holder.node.origins for holder in self._holders):
-            if is_numeric(array.dtype):
-                arguments = observer.arguments(call, self._holders, self._saved, is_bad, call.args[2:])
+        tainted = root.shadow is not None or any(holder.node.origins for holder in self._holders)
+        if (is_bad or tainted) and is_numeric(array.dtype):
+            arguments = observer.arguments(call, self._holders, self._saved, is_bad, call.args[2:])
         before = entry.node
         node = self._node(self._operands(arguments), target)
         positions = _positions(array, key) if arguments is not None or before.kept is not None else None
@@ -195,14 +195,13 @@ class Write:
         flow = elementwise(operands, len(region.shape))
         if call.op.name != "setitem":
             shadow = (entry.root or entry).shadow
-            old = shadow and Taint(np.asarray(shadow.view(array).flat[positions]), shadow.blames).trimmed()
-            flow.terms.insert(
-                0, Term(Elements(self._saved[0], region.shape, old, entry.node), trailing(positions.ndim))
-            )  # type: ignore[arg-type]
+            old = Taint(np.asarray(shadow.view(array).flat[positions]), shadow.blames).trimmed() if shadow else None
+            before = Elements(np.asarray(self._saved[0]), region.shape, old, entry.node)
+            flow.terms.insert(0, Term(before, trailing(positions.ndim)))
         if distinct.size < positions.size:
             _combine_repeats(flow, groups.reshape(positions.shape), last_wins=call.op.name == "setitem")
         observer.trace(call, arguments, node, region, flow)
-        for origin in (made for origin in node.origins for made in (origin, origin.inf) if made and made.node is node):
+        for origin in {made for each in node.origins for made in (each, each.inf) if made and made.node is node}:
             origin.index = tuple(map(int, np.unravel_index(positions[origin.index], array.shape)))
         taint = region.taint and Taint(region.taint.labels.ravel()[first], region.taint.blames)
         observer.memory.store(entry, array, taint, distinct)

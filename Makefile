@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+NUMPY_TESTS = \
+	$(addprefix numpy._core.tests.test_,umath ufunc indexing scalarmath numeric overrides einsum) \
+	numpy.lib.tests.test_function_base numpy.linalg.tests.test_linalg numpy.ma.tests.test_core
+
+.PHONY: demo test lint benchmark numpy-suite
+
+# The script is spoiled, so status 1 is the right one.
+demo: $(VENV)/.core
+	$(BIN)/nandebug run examples/train.py; test $$? -eq 1
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python benchmarks/overhead.py
+
+# NumPy's tests print and compare NaNs on purpose, so read pytest's summary and not the verdict.
+numpy-suite: $(VENV)/.dev
+	cd $(VENV) && bin/nandebug run -m pytest -q -c /dev/null -p no:cacheprovider -m "not slow" --pyargs $(NUMPY_TESTS) \
+		2>numpy-suite.err | tee numpy-suite.log
+	tail -n 1 $(VENV)/numpy-suite.log | grep passed | grep -qvE '[0-9] (failed|error)'
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
