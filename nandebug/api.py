@@ -3,17 +3,20 @@
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
-from nandebug.diagnose.causes import word
-from nandebug.diagnose.verdict import diagnose
+from nandebug.diagnose.cause import word
+from nandebug.diagnose.verdict import diagnose, spoils_weights
 from nandebug.errors import NonFiniteError, NonFiniteWarning, UncheckedWarning
 from nandebug.frameworks.numpy.arrays import graph_of_array
-from nandebug.frameworks.numpy.session import Session, name_value
-from nandebug.graph import Graph, Node
+from nandebug.frameworks.session import Session, name_value
+from nandebug.graph import Graph, Node, Origin, Result
+from nandebug.graph.graph import path_for_rank
 from nandebug.recording.frames import point_of
 from nandebug.recording.places import place_of
 from nandebug.recording.recorder import allowing
@@ -72,6 +75,8 @@ class watch:
 
     def __enter__(self) -> Watched:
         session = Session()
+        if self._action == "raise":
+            session.listen(partial(_protect_weights, weakref.ref(session), self._save, self._strict, self._infs))
         session.start()
         self._open.append(session)
         return Watched(session.graph, self._strict, self._infs)
@@ -86,7 +91,7 @@ class watch:
             warnings.warn(f"nandebug could not check this block: {'; '.join(report.unchecked)}", UncheckedWarning, 2)
         if report.verdict != "spoiled":
             return
-        text = str(report) + self._saved(graph)
+        text = str(report) + _saved(graph, self._save)
         # The program's own exception stands. One that is never shown cannot carry the diagnosis.
         if error is not None and not isinstance(error, SystemExit | GeneratorExit):
             error.add_note(f"\nnandebug: {text}")
@@ -95,14 +100,31 @@ class watch:
         else:
             raise NonFiniteError(text, report, graph)
 
-    def _saved(self, graph: Graph) -> str:
-        if self._save is None:
-            return ""
-        try:
-            graph.save(self._save)
-        except OSError as error:
-            return f"\nThe graph could not be saved to {self._save}: {error.strerror}."
-        return f"\nThe graph is saved in {self._save}."
+
+def _protect_weights(
+    reference: "weakref.ref[Session]", save: str | None, strict: bool, infs: bool, event: Origin | Result
+) -> None:
+    """Raise now, and not at the end of the block, if an optimizer is about to apply bad gradients."""
+    session = reference()
+
+    def stop() -> None:
+        assert session is not None
+        graph = session.certain_so_far()
+        report = check(graph, strict=strict, infs=infs)
+        raise NonFiniteError(f"{report}\nThe optimizer's step was not taken.{_saved(graph, save)}", report, graph)
+
+    if session and isinstance(event, Result) and spoils_weights(event, infs):
+        session.after_this_op(stop)
+
+
+def _saved(graph: Graph, path: str | None) -> str:
+    if path is None:
+        return ""
+    try:
+        graph.save(file := path_for_rank(path, graph.rank))
+    except OSError as error:
+        return f"\nThe graph could not be saved to {path}: {error.strerror}."
+    return f"\nThe graph is saved in {file}."
 
 
 @contextmanager
@@ -132,6 +154,8 @@ def check(
     nodes = None
     if outputs is not None:
         items = [outputs] if isinstance(outputs, Node | str) else list(outputs)
+        if not items:
+            raise ValueError("outputs names no result; leave it out to check the graph's own")
         if not all(isinstance(item, Node | str) for item in items):
             raise TypeError('outputs takes nodes or their names, as in outputs=["loss"]')
         nodes = [graph[item] if isinstance(item, str) else item for item in items]

@@ -6,28 +6,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# Imports that one of us saw begin. `import torch` imports NumPy, and so may start a recording, before it has ended.
+_running: set[str] = set()
+
 
 class AfterImport:
     """Calls `callback(module)` at once if `name` is imported, and otherwise when its import ends."""
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name = name
-        self._callback: Callable[[ModuleType], None] | None = callback
+        self._callback = callback
         module = sys.modules.get(name)
-        if module is not None:
+        if module is not None and name not in _running:
             callback(module)
         else:
             sys.meta_path.insert(0, self)
 
     def cancel(self) -> None:
-        self._callback = None
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [each for each in sys.meta_path[sys.meta_path.index(self) :] if not isinstance(each, AfterImport)]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             self._follow(spec.loader)
@@ -36,12 +38,22 @@ class AfterImport:
     def _follow(self, loader: Any) -> None:
         execute = loader.exec_module
 
+        name = self._name
+
         def exec_module(module: ModuleType) -> None:
-            execute(module)
             # A loader may serve other modules too.
-            if module.__name__ == self._name and (callback := self._callback) is not None:
-                loader.exec_module = execute
-                self.cancel()
-                callback(module)
+            if module.__name__ != name:
+                execute(module)
+                return
+            loader.exec_module = execute
+            try:
+                _running.add(name)
+                execute(module)
+            finally:
+                _running.discard(name)
+            for waiting in sys.meta_path[::-1]:
+                if isinstance(waiting, AfterImport) and waiting._name == name:
+                    waiting.cancel()
+                    waiting._callback(module)
 
         loader.exec_module = exec_module

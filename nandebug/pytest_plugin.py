@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from nandebug.frameworks.numpy.session import Session
+    from nandebug.frameworks.session import Session
     from nandebug.report import Report
 
 
@@ -56,13 +56,13 @@ class Checker:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         """Fixtures are recorded too, so that a NaN which one hands to the test has its origin."""
-        from nandebug.frameworks.numpy.session import Session
+        from nandebug.frameworks.session import Session
         from nandebug.recording.frames import claim_for_user
 
         self._checked = self._failure = None
         if item.get_closest_marker("allow_nan") is None:
             claim_for_user(str(item.path))
-            self._session = Session(keep_values=self._folder is not None, everywhere=True)
+            self._session = Session(keep_values=self._folder is not None, scope="test")
             self._session.start()
         return (yield)
 
@@ -76,7 +76,8 @@ class Checker:
             self._stop(item, error)
             raise
         self._stop(item, _unittest_failure(item))
-        if self._checked and self._checked[1].verdict == "spoiled":
+        # A doctest that passed has spelled out each NaN that it printed.
+        if self._checked and self._checked[1].verdict == "spoiled" and not isinstance(item, pytest.DoctestItem):
             self._failure = pytest.fail.Exception(str(self._checked[1]), pytrace=False)
             raise self._failure
 
@@ -101,7 +102,8 @@ class Checker:
             return outcome
         session, report = checked
         # An attribute of the report reaches pytest-xdist's controller.
-        outcome.nandebug = report.verdict  # type: ignore[attr-defined]
+        excused = report.verdict == "spoiled" and not outcome.failed
+        outcome.nandebug = None if excused or outcome.skipped else report.verdict  # type: ignore[attr-defined]
         if outcome.failed:
             ours = call.excinfo is not None and call.excinfo.value is self._failure
             parts = [str(report)] if report.verdict == "spoiled" and not ours else []

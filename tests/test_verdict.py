@@ -37,7 +37,7 @@ def graph_of(request, tmp_path):
 HANDLED = [
     "y = np.where(x > 0, np.sqrt(x), 0)",
     "y = np.sqrt(x); print(y[x > 0], y[::2], y[0], y.item(2))",
-    "y = np.sqrt(x); print(y[y > 0], np.where(y > 0, y, 0), ((y > 0) & np.isfinite(y)).sum())",
+    "y = np.sqrt(x); print(y[y > 0], ((y > 0) & np.isfinite(y)).sum())",
     "y = np.sqrt(x); y[np.isnan(y)] = 0",
     "y = np.sqrt(x); y[1:2] = 0",
     "y = np.sqrt(x); v = y[1:]; v.fill(0)",

@@ -19,6 +19,7 @@ def check(json_file: Path | None, strict: bool, infs: bool, paths: tuple[Path, .
 
     Exits 0 when clean, 1 when spoiled and 3 when unchecked.
     """
+    from nandebug.diagnose.ranks import are_ranks, diagnose_ranks
     from nandebug.diagnose.verdict import diagnose
     from nandebug.graph import load
     from nandebug.render.terminal import inert
@@ -27,8 +28,14 @@ def check(json_file: Path | None, strict: bool, infs: bool, paths: tuple[Path, .
     files = [file for path in paths for file in _graphs_in(path)]
     if json_file and any(json_file.exists() and json_file.samefile(file) for file in files):
         raise click.UsageError(f"--json would overwrite {json_file}, which is being checked")
-    reports = {file: Report(diagnose(load(file), strict=strict, infs=infs)) for file in files}
-    several = len(files) > 1 or files[0] not in paths
+    graphs = [load(file) for file in files]
+    if are_ranks(graphs):
+        reports, several = {files[0]: Report(diagnose_ranks(graphs, strict=strict, infs=infs))}, False
+    else:
+        reports = {
+            file: Report(diagnose(graph, strict=strict, infs=infs)) for file, graph in zip(files, graphs, strict=True)
+        }
+        several = len(files) > 1 or files[0] not in paths
     for number, (file, report) in enumerate(reports.items() if str(json_file) != "-" else ()):
         title = "\n" * bool(number) + f"== {inert(str(file))}\n"
         output.show(report, sys.stdout, title if several else "")

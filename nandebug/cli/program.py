@@ -25,7 +25,7 @@ class Program:
         """Set `sys.argv` and `sys.path`. Returns the file or folder that is the user's own code."""
         path = Path(self.target).absolute()
         if not self.is_module:
-            path.stat()
+            (path / "__main__.py" if path.is_dir() else path).stat()
         if not sys.flags.safe_path:
             sys.path[0] = str(Path.cwd() if self.is_module else path if path.is_dir() else path.resolve().parent)
         sys.argv = [self.target, *self.arguments]
@@ -51,6 +51,7 @@ class Program:
             main = sys.modules["__main__"] = ModuleType("__main__")
             loader = SourceFileLoader("__main__", str(path))
             vars(main).update(__file__=str(path), __loader__=loader, __builtins__=builtins, __cached__=None)
+            vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {})
             try:
                 exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(main))
             finally:

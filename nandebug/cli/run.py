@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -18,11 +19,13 @@ from nandebug.errors import UnsupportedPythonError
 from nandebug.imports import AfterImport
 
 if TYPE_CHECKING:
-    from nandebug.frameworks.numpy.session import Session
+    from nandebug.frameworks.session import Session
     from nandebug.graph import Graph, Origin, Result
     from nandebug.report import Report
 
 EARLY_REPORT_SECONDS = 2.0
+# We hook these too, and must know if one is still being imported when it brings NumPy in.
+_IMPORT_NUMPY = ("torch", "ml_dtypes")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 
 
@@ -30,9 +33,17 @@ class _Stopped(BaseException):
     """`--stop`. Not an `Exception`, so the program does not catch it by accident."""
 
 
+def _terminate(*_: object) -> None:
+    raise _Stopped
+
+
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 @output.json_option
-@click.option("--save", help="Write the graph to FILE, with its test values.", **output.OUTPUT_FILE)
+@click.option(
+    "--save",
+    help="Write the graph to FILE, with its test values. Under torchrun, name a folder for the ranks' files.",
+    **output.OUTPUT_FILE | {"type": click.Path(readable=False, path_type=Path)},
+)
 @click.option("--stop", is_flag=True, help="End the program at the first finding.")
 @output.strict_option
 @output.infs_option
@@ -47,15 +58,21 @@ def run(json_file: Path | None, save: Path | None, stop: bool, strict: bool, inf
     for option, path in (("--json", json_file), ("--save", save)):
         if path and (path.suffix == ".py" or path == Path(program.target).absolute()):
             raise click.UsageError(f"{option} takes the file to write, and {path.name} looks like the program")
+    if save and save.is_dir() and "RANK" not in os.environ:
+        raise click.UsageError(f"--save takes the file to write, and {save} is a folder")
     watcher = _Watcher(program.prepare(), keep_values=save is not None, stop=stop, strict=strict, infs=infs)
     graph, status = watcher.watch(program)
     if graph is None:
         return status
-    report = watcher.report(graph)
+    from nandebug.graph.graph import path_for_rank
+
+    report = watcher.report(graph, failed=status != 0)
     if save:
-        graph.save(save)
+        graph.save(path_for_rank(save, graph.rank))
     if json_file:
-        output.write_json(report.to_dict(), json_file)
+        output.write_json(
+            report.to_dict(), path_for_rank(json_file, graph.rank) if json_file.suffix == ".json" else json_file
+        )
     return status or output.STATUS[report.verdict]
 
 
@@ -82,7 +99,8 @@ class _Watcher:
         self._stderr = sys.stderr
         self._session: Session | None = None
         self._unsupported: UnsupportedPythonError | None = None
-        self._found = self._ended = False
+        self._distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+        self._found = self._halting = self._ended = False
         self._reported_early: str | None = None
         self._printing = threading.Lock()
 
@@ -92,17 +110,24 @@ class _Watcher:
         variables: dict[str, Any] = {}
         error = None
         # The program may set up its environment, such as the number of BLAS threads, before it imports NumPy.
-        waiting = AfterImport("numpy", lambda _: self._start())
+        waiting = [AfterImport("numpy", lambda _: self._start())]
+        waiting += [AfterImport(name, lambda _: None) for name in _IMPORT_NUMPY]
+        if self._distributed:
+            # When one rank ends, the launcher ends the others, which must still save their graphs.
+            signal.signal(signal.SIGTERM, _terminate)
         try:
             program.execute(variables)
         except BaseException as raised:
             error = raised
-        stopped = self._stop and self._found and isinstance(error, _Stopped | KeyboardInterrupt)
-        status = 0 if stopped else exit_status(error)
+        if self._distributed:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        stopped = isinstance(error, _Stopped) or (self._halting and isinstance(error, KeyboardInterrupt))
+        status = (0 if self._halting else 128 + signal.SIGTERM) if stopped else exit_status(error)
         if not stopped:
             with contextlib.suppress(KeyboardInterrupt):
                 wait_for_threads()
-        waiting.cancel()
+        for each in waiting:
+            each.cancel()
         with self._printing:
             self._ended = True
         if os.getpid() != process:
@@ -119,11 +144,12 @@ class _Watcher:
         return self._session.stop(None, None if stopped else error, kept), status
 
     def _start(self) -> None:
-        from nandebug.frameworks.numpy.session import Session
+        from nandebug.frameworks.session import Session
         from nandebug.recording.frames import claim_for_user
 
         claim_for_user(self._own_code)
-        self._session = Session(keep_values=self._keep_values, everywhere=True, on_event=self._hear)
+        self._session = Session(keep_values=self._keep_values, scope="program")
+        self._session.listen(self._hear)
         try:
             self._session.start()
         except UnsupportedPythonError as error:
@@ -134,17 +160,21 @@ class _Watcher:
         from nandebug.diagnose.verdict import breaks_strict, spoils
         from nandebug.graph import Origin
 
-        if self._found or self._session is None:
+        if self._session is None or self._halting:
             return
         if isinstance(event, Origin):
-            self._found = self._strict and breaks_strict(event)
+            found = self._strict and breaks_strict(event)
         else:
-            self._found = any(spoils(origin, event, self._infs) for origin in event.node.origins)
-        if self._found and not self._stop:
+            found = any(spoils(origin, event, self._infs) for origin in event.node.origins)
+        # A rank that stopped at its loss would leave the others waiting for its gradients.
+        waits = self._distributed and (isinstance(event, Origin) or event.how == "loss")
+        if found and self._stop and not waits:
+            self._halting = True
+            self._session.after_this_op(self._halt)
+        elif found and not (self._stop or self._found):
+            self._found = True
             # Not a `threading.Thread`, which the program could see or wait for.
             _thread.start_new_thread(self._report_early, (self._session,))
-        elif self._found:
-            self._session.after_this_op(self._halt)
 
     def _halt(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -164,12 +194,17 @@ class _Watcher:
 
         return Report(diagnose(graph, strict=self._strict, infs=self._infs))
 
-    def report(self, graph: "Graph") -> "Report":
+    def report(self, graph: "Graph", failed: bool) -> "Report":
         report = self._check(graph)
+        if self._stderr.closed:
+            self._stderr = open(2, "w", closefd=False)  # noqa: SIM115
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         if str(report) == self._reported_early:
             click.echo("nandebug: spoiled, as reported above.", self._stderr)
         else:
-            output.show(report, self._stderr, "\n" * (report.verdict == "spoiled") + "nandebug: ")
+            rank = "" if graph.rank is None else f", rank {graph.rank}"
+            output.show(report, self._stderr, "\n" * (report.verdict == "spoiled") + f"nandebug{rank}: ")
+        if failed and report.verdict == "clean":
+            click.echo("The program did not succeed, but no NaN or Inf was found behind that.", self._stderr)
         return report

@@ -1,6 +1,7 @@
 """One step further back: how an operand came to be zero, or just outside a domain, where the graph shows it."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from nandebug.diagnose import numbers
@@ -11,15 +12,31 @@ Background = tuple[str, str]  # a slug, and a sentence
 
 _NEEDS_NONZERO = {"zero_over_zero": -1, "divide_by_zero": -1, "log_of_zero": 0}
 # These are zero only if what went into them is.
-_KEEPS_ZERO = (ops.MOVES - {"where", "setitem", "update", "pad", "tril", "triu"}) | {"sum", "mean", "sqrt", "absolute"}
+_KEEPS_ZERO = (ops.MOVES - {"where", "setitem", "update", "pad", "tril", "triu", "getitem"}) | {
+    "sum",
+    "mean",
+    "sqrt",
+    "absolute",
+}
+_SMALL_NUMBER = re.compile(r"\de-\d|eps|tiny", re.IGNORECASE)
 _ROUNDING = 64  # times a type's eps
 
 
 def background(origin: Origin, slug: str) -> Background | None:
+    if "unselected_branch" in origin.marks and slug != "unselected_branch":
+        return (
+            "unselected_branch",
+            "The forward pass dropped it with where, but the backward pass computes both branches.",
+        )
+    if "poisoned_statistics" in origin.marks:
+        return (
+            "poisoned_statistics",
+            "It got into BatchNorm's running statistics, which now spoil every batch in eval mode.",
+        )
     if slug in _NEEDS_NONZERO and origin.evidence:
         power = origin.node.op in ops.POWERS
         zero = _operand(origin, origin.evidence[0 if power else _NEEDS_NONZERO[slug]])
-        return (_saturation(zero) or _underflow(zero) or _no_spread(zero)) if zero else None
+        return (_lost_epsilon(zero) or _saturation(zero) or _underflow(zero) or _no_spread(zero)) if zero else None
     if slug in ("sqrt_of_negative", "log_of_negative", "fractional_power_of_negative") and origin.evidence:
         return _cancellation(origin, origin.evidence[0])
     if slug == "outside_domain" and origin.evidence:
@@ -31,6 +48,9 @@ def background(origin: Origin, slug: str) -> Background | None:
 
 def masked_row(origin: Origin) -> bool:
     """-Inf less its row's maximum, or 0 / 0 from the exponentials of such a row."""
+    if "softmax" in origin.node.op and origin.evidence:
+        traits = origin.evidence[0].traits
+        return "-inf" in traits and ("constant" in traits or origin.evidence[0].count == 1)
     if len(origin.evidence) != 2 or (right := _operand(origin, origin.evidence[1])) is None:
         return False
     made_by = _through_moves(right)
@@ -66,10 +86,22 @@ def _variables(node: Node) -> list[Node]:
 
 
 def _is_sigmoid(node: Node) -> bool:
-    if node.op in ("expit", "tanh"):
+    if node.op in ("expit", "sigmoid", "tanh"):
         return True
     below = _variables(node)[-1:] if node.op in ops.DIVISIONS else []
     return any(total.op == "add" and [term.op for term in _variables(total)] == ["exp"] for total in below)
+
+
+def _lost_epsilon(zero: Node) -> Background | None:
+    """The program has a guard against this very zero, too small for the type."""
+    node = _through_moves(zero)
+    if node.op == "subtract" and len(inner := _variables(node)) == 1 and _through_moves(inner[0]).op == "clip":
+        node = _through_moves(inner[0])
+    elif node.op not in ("add", "maximum", "clip") or node.dtype is None or node.dtype.itemsize > 2:
+        return None
+    if node.cut or len(_variables(node)) != 1 or not (node.site and _SMALL_NUMBER.search(node.site.source)):
+        return None
+    return "lost_epsilon", f"The guard{_at(node)} does nothing: in {node.dtype} its small constant is rounded away."
 
 
 def _saturation(zero: Node) -> Background | None:
@@ -99,6 +131,10 @@ def _factors(node: Node, levels: int) -> Iterator[Node]:
 def _underflow(zero: Node) -> Background | None:
     factors = list(_factors(zero, 4))
     for node in factors:
+        if node.op == "softmax" and node is factors[0] and not any(each.infs for each in node.operands):
+            return "underflow", f"The zero comes from softmax{_at(node)}, which underflowed {node.dtype}."
+        if node.op == "det" and node is factors[0] and node.operands and node.operands[0].size > 100:
+            return "underflow", f"The zero may be det{_at(node)} underflowing {node.dtype}; slogdet would tell."
         if node.op in ("exp", "exp2") and _could_underflow(node) and not any(each.infs for each in node.operands):
             doubt = "" if node is factors[0] else " probably"
             return "underflow", f"The zero{doubt} comes from exp{_at(node)}, which underflowed {node.dtype}."
@@ -121,9 +157,13 @@ def _underflow(zero: Node) -> Background | None:
 
 def _no_spread(zero: Node) -> Background | None:
     node = _through_moves(zero, _KEEPS_ZERO - {"sum", "mean"})
-    if node.op not in ops.VARIANCES | {"ptp"}:
+    is_range = node.op == "subtract" and [_through_moves(each).op for each in _variables(node)] == ["max", "min"]
+    if not is_range and node.op not in ops.VARIANCES | {"ptp"}:
         return None
-    return "constant_column", f"The zero is the {node.op}{_at(node)}, of values that never vary."
+    return (
+        "constant_column",
+        f"The zero is the {'range' if is_range else node.op}{_at(node)}, of values that never vary.",
+    )
 
 
 def _cancellation(origin: Origin, item: Evidence) -> Background | None:

@@ -3,72 +3,33 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nandebug.diagnose import numbers
 from nandebug.diagnose.background import background, masked_row
-from nandebug.diagnose.fixes import FIXES
+from nandebug.diagnose.cause import SIGNS, Cause, expression, from_inf, has, word
+from nandebug.diagnose.training import training_cause
 from nandebug.graph import Evidence, Origin, ops
 
-_SIGNS = {"add": "+", "subtract": "-", "multiply": "×", "divide": "/", "floor_divide": "//", "remainder": "%"}
-_SIGNS |= {"power": "**", "float_power": "**"}
 _GROWING = ops.SUMS | ops.PRODUCTS | ops.CONTRACTIONS | ops.VARIANCES | ops.DIVISIONS | ops.EXPONENTIALS | ops.POWERS
 _GROWING |= {"det", "norm", "vector_norm", "hypot", "ldexp", "gamma", "beta", "binom", "i0", "iv", "matrix_power"}
-_GROWING |= {"polyval", "absolute", "exp10", "fft", "rfft", "ifft", "irfft", "round"}
+_GROWING |= {"polyval", "absolute", "exp10", "fft", "rfft", "ifft", "irfft", "round", "mse_loss", "mse_loss_backward"}
 # Functions of a probability or a correlation, which are infinite at the ends of their range.
 _BOUNDED = {"arcsin": "-1 to 1", "arccos": "-1 to 1", "arctanh": "-1 to 1", "erfinv": "-1 to 1"}
 _BOUNDED |= {"logit": "0 to 1", "ndtri": "0 to 1", "arccosh": "1 and above"}
 _GAMMAS = {"gamma", "gammaln", "loggamma", "psi", "digamma"}
+_CENTRING = ("softmax", "_norm", "attention", "_loss")
 _PERIODIC = {"sin", "cos", "tan", "remainder", "fmod", "sinc"}
-
-
-@dataclass(frozen=True)
-class Cause:
-    slug: str
-    summary: str  # a few words, for a headline
-    message: str  # the facts
-    root: str | None = None  # the slug of what lies one step further back
-    because: str | None = None  # and that, in words
-    fix: str | None = None  # a key of `FIXES`, where it is not the slug
-
-    @property
-    def help(self) -> str:
-        return FIXES[self.fix or self.root or self.slug]
 
 
 def explain(origin: Origin) -> Cause:
     if origin.source != "computed":
-        return _brought_in(origin)
-    rules = _NAN_RULES if origin.kind == "nan" else _INF_RULES
-    cause = next(filter(None, (rule(origin) for rule in rules)), None) or _unknown(origin)
+        cause = _brought_in(origin)
+    else:
+        rules = [training_cause, *(_NAN_RULES if origin.kind == "nan" else _INF_RULES)]
+        cause = next(filter(None, (rule(origin) for rule in rules)), None) or _unknown(origin)
     behind = background(origin, cause.slug)
     return replace(cause, root=behind[0], because=behind[1]) if behind else cause
-
-
-def word(origin: Origin) -> str:
-    return "NaN" if origin.kind == "nan" else "-Inf" if origin.negative else "Inf"
-
-
-def expression(origin: Origin) -> str:
-    """The op with the numbers of the origin's first element."""
-    op, values = origin.node.op, [numbers.value_of(item) for item in origin.evidence]
-    if any(item.count != 1 for item in origin.evidence):
-        return f"{op} of {' with '.join(dict.fromkeys(values))}"
-    if op in _SIGNS and len(values) == 2:
-        left, right = (
-            f"({value})" if value[0] == "-" and (i or "pow" in op) else value for i, value in enumerate(values)
-        )
-        return f"{left} {_SIGNS[op]} {right}"
-    return f"{op}({', '.join(values)})" if values else op
-
-
-def _has(origin: Origin, trait: str, position: int | slice = slice(None)) -> bool:
-    items = origin.evidence[position] if isinstance(position, slice) else origin.evidence[position:][:1]
-    return any(trait in item.traits for item in items)
-
-
-def _from_inf(origin: Origin) -> bool:
-    return origin.inf is not None or _has(origin, "+inf") or _has(origin, "-inf")
 
 
 def _operator(origin: Origin) -> str:
@@ -78,9 +39,15 @@ def _operator(origin: Origin) -> str:
 
 def _brought_in(origin: Origin) -> Cause:
     what, site = word(origin), origin.node.site
-    called = site and re.search(r"([\w.]+)\(", site.source[site.start : site.end])
-    callee = called[1] if called else "code that cannot be seen"
+    callee = _called(site.source[site.start : site.end] if site else "") or "code that cannot be seen"
     callee = f"{site.library.package}'s {site.library.entry}" if site and site.library else callee
+    if site and site.library and site.library.entry.startswith(("_", "<", "new_method", "wrapper")):
+        callee = site.library.package
+    if origin.source == "collective":
+        return Cause("other_rank", f"{what} arrived from another rank", f"{what} arrived in a collective op.")
+    if origin.source == "input" and (origin.node.name or "").endswith(("running_mean", "running_var")):
+        message = f"the running statistics in {origin.node.name} already held {what}, from an earlier batch."
+        return Cause("poisoned_statistics", "BatchNorm's statistics are poisoned", message)
     if origin.source == "constant":
         return Cause("constant", f"the program wrote {what}", f"{what} is written here as a constant.")
     if origin.source == "uninitialized":
@@ -94,9 +61,17 @@ def _brought_in(origin: Origin) -> Cause:
         message = f"{callee} returned {what}. No recorded op computed it, so the cause is unknown."
         return Cause("unseen_code", f"{callee} returned {what}", message)
     index = origin.index
-    where = f" in row {index[0]}, column {index[1]}" if len(index) == 2 else ""
+    column = repr(origin.column) if origin.column else index[-1:] and index[-1]
+    where = f" in row {index[0]}, column {column}" if len(index) == 2 else ""
     message = f"the data already held {what}{where}."
     return Cause(f"{origin.kind}_in_input", f"the input held {what}{where}", message)
+
+
+def _called(expression: str) -> str | None:
+    """The last function that it calls, arguments aside."""
+    while (shorter := re.sub(r"\([^()]*\)", "!", expression)) != expression:
+        expression = shorter
+    return next(reversed(re.findall(r"(\w+)[!(]", expression)), None)
 
 
 def _unknown(origin: Origin) -> Cause:
@@ -110,13 +85,13 @@ def _unknown(origin: Origin) -> Cause:
 
 def _too_little_data(origin: Origin) -> Cause | None:
     op, data = origin.node.op, origin.evidence[0] if origin.evidence else None
-    if data is None or _from_inf(origin):
+    if data is None or from_inf(origin):
         return None
     if data.count == 0:
         return Cause("empty_reduction", f"{op} of no values", f"{op} of no values is 0 / 0.")
-    if op == "corrcoef" and data.count > 1 and _has(origin, "constant"):
+    if op == "corrcoef" and data.count > 1 and has(origin, "constant"):
         message = "one variable never varies, so its correlation is 0 / 0."
-        return Cause("zero_over_zero", "0 / 0 for a variable that never varies", message, fix="constant_column")
+        return Cause("zero_over_zero", "0 / 0 for a variable that never varies", message, fix="constant_variable")
     if op in ops.VARIANCES and "finite" in data.traits and (data.count <= 2 or not _too_large(origin)):
         count = f"{data.count} value{'s' * (data.count != 1)}"
         return Cause(
@@ -126,7 +101,7 @@ def _too_little_data(origin: Origin) -> Cause | None:
 
 
 def _too_large(origin: Origin) -> bool:
-    return _has(origin, "huge")
+    return has(origin, "huge")
 
 
 def _masked_softmax(origin: Origin) -> Cause | None:
@@ -138,35 +113,37 @@ def _masked_softmax(origin: Origin) -> Cause | None:
 
 def _indeterminate(origin: Origin) -> Cause | None:
     op, told = _operator(origin), expression(origin)
-    if op in ops.DIVISIONS and _has(origin, "all_zero", -1) and not _from_inf(origin):
+    if op in ops.DIVISIONS and has(origin, "all_zero", -1) and not from_inf(origin):
         return Cause("zero_over_zero", "0 / 0", f"{told} has no value.")
-    if op in ("remainder", "fmod", "divmod") and _has(origin, "all_zero", -1):
+    if op in ("remainder", "fmod", "divmod") and has(origin, "all_zero", -1):
         return Cause("remainder_by_zero", "a remainder by 0", f"{told} has no value.")
-    if not _from_inf(origin):
+    if not from_inf(origin):
         return None
-    if op in ops.DIVISIONS:
+    if op in ops.DIVISIONS and (op != "addcdiv" or has(origin, "+inf", -1)):
         return Cause("inf_over_inf", "Inf / Inf", f"{told} has no value.")
     if op in _PERIODIC:
         return Cause("periodic_of_inf", f"{op} of Inf", f"{told} has no value.")
-    one_sign = not _has(origin, "negative") and _has(origin, "zero")
-    if op in ops.PRODUCTS or (op in ops.CONTRACTIONS and (_has(origin, "zero_meets_inf") or one_sign)):
-        return Cause("zero_times_inf", "0 × Inf", f"{told}{' has no value' if '×' in told else ' meets 0 × Inf'}.")
-    if op in ops.SUMS | ops.VARIANCES | ops.CONTRACTIONS:
-        return Cause("inf_minus_inf", "Inf - Inf", f"{told}{' has no value' if op in _SIGNS else ' meets Inf - Inf'}.")
+    one_sign = not has(origin, "negative") and has(origin, "zero")
+    if op in ops.PRODUCTS or (op in ops.CONTRACTIONS and (has(origin, "zero_meets_inf") or one_sign)):
+        message = f"{told}{' has no value' if '×' in told else ' meets 0 × Inf'}."
+        is_mask = origin.inf is not None and origin.inf.source == "constant" and origin.inf.negative
+        return Cause("zero_times_inf", "0 × Inf", message, fix="multiplied_mask" if is_mask else None)
+    if op in ops.SUMS | ops.VARIANCES | ops.CONTRACTIONS or any(part in op for part in _CENTRING):
+        return Cause("inf_minus_inf", "Inf - Inf", f"{told}{' has no value' if op in SIGNS else ' meets Inf - Inf'}.")
     return None
 
 
 def _outside_domain(origin: Origin) -> Cause | None:
     op, told = origin.node.op, expression(origin)
     # An operand that was overwritten in place leaves no traits, but these ops fail in one way only.
-    if op == "sqrt":
+    if op in ("sqrt", "rsqrt"):
         return Cause("sqrt_of_negative", "sqrt of a negative number", f"{told}. sqrt takes 0 and above.")
     if op in ops.LOGARITHMS:
         bound = "-1" if op == "log1p" else "0"
         return Cause("log_of_negative", f"{op} of a number below {bound}", f"{told}. {op} takes numbers above {bound}.")
     if op in _BOUNDED:
         return Cause("outside_domain", f"{op} outside {_BOUNDED[op]}", f"{told}. {op} takes {_BOUNDED[op]}.")
-    if op in ops.POWERS and _has(origin, "negative", 0):
+    if op in ops.POWERS and has(origin, "negative", 0):
         message = f"{told}. A negative number has no real fractional power."
         return Cause("fractional_power_of_negative", "a fractional power of a negative number", message)
     return None
@@ -174,13 +151,13 @@ def _outside_domain(origin: Origin) -> Cause | None:
 
 def _pole(origin: Origin) -> Cause | None:
     op, told = _operator(origin), expression(origin)
-    if op in ops.DIVISIONS and _has(origin, "all_zero", -1):
+    if op in ops.DIVISIONS and has(origin, "all_zero", -1):
         return Cause("divide_by_zero", "a division by 0", f"{told}.")
-    if op in ops.POWERS and _has(origin, "all_zero", 0):
+    if op in ops.POWERS and has(origin, "all_zero", 0):
         return Cause("divide_by_zero", "a negative power of 0", f"{told}, which is a division by 0.")
     if op in ops.LOGARITHMS:
         return Cause("log_of_zero", f"{op} of {-1 if op == 'log1p' else 0}", f"{told}.")
-    if op in _BOUNDED or (op in _GAMMAS and (_has(origin, "all_zero") or _has(origin, "negative"))):
+    if op in _BOUNDED or (op in _GAMMAS and (has(origin, "all_zero") or has(origin, "negative"))):
         return Cause("pole", f"{op} at a pole", f"{told}. {op} is infinite there.")
     return None
 

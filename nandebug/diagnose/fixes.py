@@ -52,9 +52,29 @@ FIXES = {
     "that. Whether the maths changes depends on what you find.",
     "unknown": "check these operand values against what the function's documentation allows. Whether the maths "
     "changes depends on what you find.",
+    "constant_variable": "leave out the variables that never vary, as in x[x.std(axis=1) > 0]. The maths is the "
+    "same for the others.",
+    "multiplied_mask": f"apply the mask with where(keep, x, -inf), and not by multiplying. {_SAME}",
+    "other_rank": "save each rank's graph with --save FOLDER, and `nandebug check FOLDER` names the rank and the op. "
+    "Whether the maths changes depends on what it finds.",
+    "unselected_branch": "make the unselected input safe too, as in where(ok, f(where(ok, x, 1)), other). " + _SAME,
+    "singular_derivative": "keep the argument off that point: add a small eps inside, as in sqrt(x + 1e-12), or clamp "
+    f"it. {_CHANGES} near that point.",
+    "equal_eigenvalues": "make the values distinct, by adding a small diagonal of unequal entries, or use a Cholesky "
+    f"factor in place of the decomposition. {_CHANGES} slightly.",
+    "optimizer_eps_underflow": "keep the weights in float32 and use autocast, which keeps the maths. Otherwise raise "
+    "eps to 1e-4, which changes the maths for small gradients.",
+    "clipped_inf_gradient": "mend the Inf, or skip the step when the norm that clip_grad_norm_ returns is not finite. "
+    f"{_CHANGES} only for those steps.",
+    "all_targets_ignored": 'skip such batches, or use reduction="sum" and divide by max(count, 1). '
+    f"{_CHANGES} only for those batches.",
+    "impossible_alignment": f"drop such samples, or pass zero_infinity=True. {_CHANGES} only for those samples.",
+    "poisoned_statistics": "keep the bad batch out, and call reset_running_stats() or load a checkpoint from before it. "
+    f"{_CHANGES} only by leaving that batch out.",
+    "lost_epsilon": f"compute this part in a wider type, or take the guard from finfo(dtype).eps. {_SAME}",
     # For what lies one step further back.
-    "underflow": "stay in log space: sum logarithms, and normalise with scipy.special.logsumexp, or rescale on each "
-    f"pass. {_SAME}",
+    "underflow": "stay in log space: use log_softmax, logsumexp or slogdet, sum logarithms in place of multiplying, or "
+    f"rescale on each pass. {_SAME}",
     "saturation": "work from the value before the sigmoid: log(p) is -np.logaddexp(0, -z), and log(1 - p) is "
     f"-np.logaddexp(0, z). {_SAME}",
     "cancellation": f"clamp the rounding error with np.maximum(x, 0), or subtract before squaring. {_SAME}",

@@ -36,8 +36,12 @@ def spoils(origin: Origin, result: Result, infs: bool) -> bool:
     if origin.allowed or (origin.expected and result.how != "named") or (origin.kind == "inf" and not infs):
         return False
     if origin.kind == "inf" and origin.source == "constant":
-        return node.spread > 0 and node.size == 1
+        return node.spread > 0 and (node.size == 1 or result.how in ("loss", "gradients"))
     return result.how != "unread" or node.spread > 0 or origin.source in ("computed", "library")
+
+
+def spoils_weights(result: Result, infs: bool) -> bool:
+    return result.how == "gradients" and any(spoils(origin, result, infs) for origin in result.node.origins)
 
 
 def breaks_strict(origin: Origin) -> bool:
@@ -54,15 +58,19 @@ def diagnose(
         for origin in filter(breaks_strict, origins):
             findings.setdefault(origin.key, Finding(origin, origin.inf, None))
     causes = {finding.inf.key for finding in findings.values() if finding.nan and finding.inf}
-    found = [finding for key, finding in findings.items() if key not in causes]
+    by_line: dict[object, Finding] = {}
+    for key, finding in findings.items():
+        if key not in causes:
+            by_line.setdefault(line_of(finding.chain[-1]), finding)
+    found = list(by_line.values())
 
     blamed = {origin.key for finding in found for origin in finding.chain}
-    blamed_lines = {_line(origin) for finding in found for origin in finding.chain}
+    blamed_lines = {line_of(origin) for finding in found for origin in finding.chain}
     shown = [origin for origin in origins if origin.key in blamed or _worth_listing(origin)]
     harmless: dict[object, Origin] = {}
     for origin in shown:
-        if origin.key not in blamed and _line(origin) not in blamed_lines:
-            harmless.setdefault(_line(origin), origin)
+        if line_of(origin) not in blamed_lines and not (found and "overtaken" in origin.marks):
+            harmless.setdefault(line_of(origin), origin)
     first_nan = next((origin for origin in shown if origin.kind == "nan"), None)
 
     unchecked = graph.unchecked if graph.ops else ["no NumPy op ran, so nothing was recorded", *graph.unchecked]
@@ -74,7 +82,7 @@ def _findings(results: list[Result], infs: bool) -> dict[object, Finding]:
     """The last result first; for each op, the earliest of its origins that spoils anything."""
     findings: dict[object, Finding] = {}
     for result in reversed(results):
-        for origin in sorted(result.node.origins, key=_rank):
+        for origin in sorted(result.node.origins, key=_order):
             if spoils(origin, result, infs):
                 known = findings.get(origin.key)
                 if known is None or origin.node.id < known.chain[-1].node.id:
@@ -83,14 +91,14 @@ def _findings(results: list[Result], infs: bool) -> dict[object, Finding]:
     return findings
 
 
-def _rank(origin: Origin) -> tuple[bool, int]:
-    return origin.kind != "nan", origin.node.id
+def _order(origin: Origin) -> tuple[bool, bool, int]:
+    return origin.source == "collective", origin.kind != "nan", origin.node.id
 
 
-def _line(origin: Origin) -> object:
+def line_of(origin: Origin) -> object:
     """A library call is one thing to its caller, however many ops in it made a NaN."""
     site = origin.node.site
-    return (site.file, site.line, site.start, site.end, origin.kind) if site else origin.key
+    return (site.span, site.phase, origin.kind) if site else origin.key
 
 
 def _worth_listing(origin: Origin) -> bool:

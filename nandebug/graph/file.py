@@ -91,7 +91,16 @@ def _saved_form(graph: Recording, pools: PoolWriter | None) -> schema.SavedGraph
     origins = [saved_origin(origin) for origin in graph.origins]
     results = [schema.SavedResult(result.node.id, result.how, site_number(result.site)) for result in graph.results]
     return schema.SavedGraph(
-        list(sites), nodes, origins, results, graph.unchecked, graph.complete, graph.notes, graph.ops
+        list(sites),
+        nodes,
+        origins,
+        results,
+        graph.unchecked,
+        graph.complete,
+        graph.notes,
+        graph.ops,
+        graph.rank,
+        graph.ranks,
     )
 
 
@@ -159,4 +168,5 @@ def _fill(graph: Recording, saved: schema.SavedGraph, pools: PoolReader) -> None
             node.origins = tuple(graph.origins[number] for number in item.origins)
 
     graph.results = [Result(nodes[result.node], result.how, sites[result.site]) for result in saved.results]
+    graph.rank, graph.ranks = saved.rank, saved.ranks
     graph.unchecked, graph.complete, graph.notes, graph.ops = saved.unchecked, saved.complete, saved.notes, saved.ops

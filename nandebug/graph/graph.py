@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nandebug.graph.file import read_graph, write_graph
@@ -77,3 +78,14 @@ def ancestry(roots: Iterable[Node]) -> list[Node]:
                 seen.add(operand)
                 stack.append(operand)
     return sorted(seen, key=lambda node: node.id)
+
+
+def path_for_rank(path: str | os.PathLike[str], rank: int | None) -> Path:
+    """In a distributed job each rank has its own file: in `path` as a folder, unless that is a file's name."""
+    path = Path(path)
+    if rank is None:
+        return path
+    if path.suffix in (".nangraph", ".json"):
+        return path.with_suffix(f".rank{rank}{path.suffix}")
+    path.mkdir(exist_ok=True)
+    return path / f"rank{rank}.nangraph"

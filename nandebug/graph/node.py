@@ -11,8 +11,12 @@ from nandebug.graph.values import Deferred
 Kind = Literal["nan", "inf"]
 # computed: an op made it from numbers. constant: the program wrote it. input: it was loaded or passed in.
 # library: a library or compiled code wrote it. fill: a marker for "missing". uninitialized: leftover memory.
-Source = Literal["computed", "constant", "input", "library", "fill", "uninitialized"]
-How = Literal["printed", "saved", "number", "raised", "compared", "unread", "named"]
+# collective: another rank sent it.
+Source = Literal["computed", "constant", "input", "library", "fill", "uninitialized", "collective"]
+How = Literal[
+    "printed", "saved", "number", "raised", "compared", "unread", "named", "loss", "gradients", "weights", "skipped"
+]
+Phase = Literal["forward", "backward", "optimizer"]
 
 
 class LibraryCall(Struct, frozen=True):
@@ -37,6 +41,14 @@ class Site(Struct, eq=False, omit_defaults=True):
     end: int = 0
     target: str | None = None  # the variable that the expression is assigned to; "u,s,v" for several
     library: LibraryCall | None = None
+    module: str | None = None  # its path in the model
+    phase: Phase = "forward"
+    derivative: str | None = None  # in the backward phase, the framework's name for it
+
+    @property
+    def span(self) -> tuple[str, int, int, int]:
+        """Equal for all the ops of one expression."""
+        return self.file, self.line, self.start, self.end
 
 
 class Node:
@@ -57,10 +69,13 @@ class Node:
     destroys: int | None = None  # the operand that the op overwrote
     view_of: int | None = None
     stored: int | None = None  # how many elements count, when not all do: a sparse or a masked array
+    collective: int | None = None  # which of this rank's collective ops it is, from 1
     cut = False  # older history was dropped: the operands, if any, are origins and not direct ones
-    # While recording: the run of ops from an origin, moves included, and whether history must stay.
-    depth = 0
-    pinned = False
+    # Only while recording:
+    depth = 0  # the run of ops from an origin, moves included
+    mixed = False  # a bad element has been combined with others, so it no longer marks one missing value
+    pinned = False  # its history must stay
+    internal = False  # the framework keeps it to itself
     kept: Any = None
 
     def __init__(
@@ -143,6 +158,12 @@ class Origin:
         self.allowed = False  # made under `allow()`
         self.expected = False  # a passing assertion asked for it
         self.dropped_by: tuple[str, Site | None] | None = None
+        # What was seen of it later: "tested", "overtaken", "not_first", "unselected_branch", "poisoned_statistics".
+        self.marks: frozenset[str] = frozenset()
+        self.column: str | None = None  # where `index` is a table's row and column
+        self.sample: tuple[int, int] | None = None  # the batch from a data loader, and the position in it
+        self.rank: int | None = None
+        self.sent: int | None = None  # the first collective op that took it to other ranks
 
     @property
     def key(self) -> tuple[object, ...]:

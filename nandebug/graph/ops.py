@@ -14,7 +14,9 @@ MOVES = _names("""
     flipud roll rot90 repeat tile resize pad tril triu diag diagflat diagonal fill_diagonal take take_along_axis
     compress extract delete insert append concatenate stack vstack hstack dstack column_stack block split
     array_split hsplit vsplit dsplit unstack meshgrid where select choose put put_along_axis putmask place sort
-    partition unique filled compressed toarray todense tocsr tocsc tocoo tobsr todia
+    partition unique filled compressed toarray todense tocsr tocsc tocoo tobsr todia numpy index_select gather
+    masked_fill masked_select masked_scatter embedding scatter index_fill index_copy slice_scatter select_scatter
+    select_backward slice_backward diagonal_backward as_strided unfold detach alias view_as_real
 """)
 
 # Ops that ask whether a value is NaN or Inf. Asking handles nothing by itself.
@@ -22,18 +24,22 @@ TESTS = _names("isnan isinf isfinite isposinf isneginf")
 EQUALITIES = _names("equal not_equal isclose allclose array_equal array_equiv")
 
 # Ops that turn a NaN into an ordinary-looking answer which means nothing.
-GARBLES = _names("less less_equal greater greater_equal argmax argmin digitize")
+GARBLES = _names("less less_equal greater greater_equal argmax argmin digitize count_nonzero")
 
 # Ops whose output is one of their inputs, so an Inf that comes out went in with the same sign.
 SELECTS = _names("max min amax amin nanmax nanmin maximum minimum fmax fmin clip sort partition median")
 
 SKIPS_NAN = _names("nansum nanprod nanmean nanstd nanvar nanmedian nanquantile nanpercentile nancumsum nancumprod")
 
-SUMS = _names("add subtract sum nansum cumsum nancumsum cumulative_sum mean nanmean average trace diff trapezoid")
-PRODUCTS = _names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square")
+SUMS = _names("add subtract sum nansum cumsum nancumsum cumulative_sum mean nanmean average trace diff trapezoid lerp")
+PRODUCTS = _names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square addcmul")
 CONTRACTIONS = _names("matmul dot vdot inner einsum tensordot vecdot matvec vecmat convolve correlate")
+CONTRACTIONS |= _names("addmm addmv baddbmm linear convolution convolution_backward")
 VARIANCES = _names("var std nanvar nanstd cov corrcoef")
-DIVISIONS = _names("divide floor_divide reciprocal")
+DIVISIONS = _names("divide floor_divide reciprocal addcdiv rsqrt")
 LOGARITHMS = _names("log log2 log10 log1p")
 EXPONENTIALS = _names("exp exp2 expm1 sinh cosh")
 POWERS = _names("power float_power")
+
+# How these go wrong can be told without the numbers that they overwrite, so a large array needs no copy first.
+SELF_EVIDENT = MOVES | _names("add subtract multiply maximum minimum negative clip relu lerp addcmul addcdiv")

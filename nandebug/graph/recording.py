@@ -12,4 +12,6 @@ class Recording:
         self.unchecked: list[str] = []  # what could not be seen, and why
         self.complete = True  # False when some of that was the program's own work
         self.notes: list[str] = []  # what was seen but not kept
+        self.rank: int | None = None  # of the process, in a distributed job
+        self.ranks: int | None = None
         self.ops = 0  # how many were recorded; old ones may have left `nodes`

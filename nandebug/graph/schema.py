@@ -55,6 +55,7 @@ class SavedNode(Struct, omit_defaults=True):
     destroys: Count | None = None
     view_of: Count | None = None
     stored: Count | None = None
+    collective: Count | None = None
     cut: bool = False
     value: SavedValue | None = None
 
@@ -72,6 +73,11 @@ class SavedOrigin(Struct, omit_defaults=True):
     allowed: bool = False
     expected: bool = False
     dropped_by: tuple[str, Count | None] | None = None
+    marks: frozenset[str] = frozenset()
+    column: str | None = None
+    sample: tuple[Count, Count] | None = None
+    rank: Count | None = None
+    sent: Count | None = None
 
 
 class SavedResult(Struct):
@@ -89,6 +95,8 @@ class SavedGraph(Struct):
     complete: bool
     notes: list[str]
     ops: Count
+    rank: Count | None = None
+    ranks: Count | None = None
 
 
 # Fields that a node or an origin and its saved form hold alike.
@@ -97,4 +105,15 @@ NODE_FIELDS = tuple(
     for field in SavedNode.__struct_fields__
     if field not in {"id", "op", "operands", "shape", "dtype", "site", "origins", "value"}
 )
-ORIGIN_FIELDS = ("negative", "iteration", "evidence", "allowed", "expected")
+ORIGIN_FIELDS = (
+    "negative",
+    "iteration",
+    "evidence",
+    "allowed",
+    "expected",
+    "marks",
+    "column",
+    "sample",
+    "rank",
+    "sent",
+)

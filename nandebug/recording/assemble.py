@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from nandebug.graph import Graph, Node, Origin, Result
 from nandebug.graph.graph import ancestry
+from nandebug.recording import workers
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import is_inexact
 
@@ -17,7 +18,9 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
     delivered = _delivered(recorder.nodes)
     read = {operand for node in recorder.nodes for operand in node.operands}
     read.update(result.node for _, result in results)
-    results = results + [(n.id, Result(n, "unread", n.site)) for n in delivered if n not in read and not n.origins]
+    results = results + [
+        (n.id, Result(n, "unread", n.site)) for n in delivered if n not in read and not n.origins and n.nans is not None
+    ]
     graph.results = [result for _, result in sorted(results, key=lambda timed: timed[0])]
 
     roots = [*recorder.nodes, *(result.node for result in graph.results)]
@@ -26,7 +29,13 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
     # An old node has lost its neighbours, so it is taken for its line's value only where that is certain.
     old = [n for n in graph.nodes if n.id < recent and n.op not in _BROUGHT_IN and n.site and not n.site.library]
     for node in (*old, *delivered):
-        if node.name is None and node.site and node.site.target and node.op != "update":
+        if (
+            node.name is None
+            and node.site
+            and node.site.target
+            and node.op != "update"
+            and node.site.phase == "forward"
+        ):
             targets = node.site.target.split(",")
             if (node.output is None) == (len(targets) == 1) and (node.output or 0) < len(targets):
                 node.name = targets[node.output or 0] or None
@@ -39,6 +48,9 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
                 item.name = origin.node.operands[item.position].name
 
     graph.ops = recorder.ops
+    graph.rank, graph.ranks = recorder.rank or workers.rank_and_size() or (None, None)
+    for origin in graph.origins:
+        origin.rank = graph.rank
     graph.notes = sorted(recorder.notes)
     graph.unchecked = list(recorder.unchecked)
     graph.complete = not any(recorder.unchecked.values())
@@ -47,18 +59,17 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
 
 def _delivered(nodes: list[Node]) -> list[Node]:
     """The nodes whose values the user's code got: its own ops, and the last op of each library call."""
-    made = [node for node in nodes if node.op not in _BROUGHT_IN or node.named_by_user]
+    made = [node for node in nodes if not (node.op in _BROUGHT_IN or node.internal) or node.named_by_user]
     delivered = []
     for node, following in itertools.zip_longest(made, made[1:]):
         site, after = node.site, following and following.site
-        if site is None or site.library is None or node.named_by_user:
+        if (
+            site is None
+            or site.library is None
+            or node.named_by_user
+            or (site.library.file and is_inexact(node.dtype) and not (after and after.span == site.span))
+        ):
             delivered.append(node)
-        elif site.library.file and is_inexact(node.dtype):
-            same_call = after and (after.file, after.line, after.start, after.end) == (
-                (site.file, site.line, site.start, site.end)
-            )
-            if not same_call:
-                delivered.append(node)
     return delivered
 
 

@@ -10,7 +10,7 @@ class Assertion:
 
     def __init__(self, place: Place, first_id: int) -> None:
         self.site = place.site
-        self._lines = syntax.lines_of(syntax.statements_around(place.site.file, place.site.line)[-1])
+        self._lines = syntax.lines_of(syntax.statements_around(place.site.file, place.site.line, place.site.start)[-1])
         self._first_id = first_id
         self._seen: dict[Node, None] = {}
         self._asks_for_it = writes_non_finite(syntax.text_of(place.site.file, *self._lines))
@@ -27,7 +27,7 @@ class Assertion:
             self.passed()
             self._seen.clear()
         self._seen.update(dict.fromkeys(nodes))
-        self._asks_for_it |= place.direct and op in ops.TESTS
+        self._asks_for_it |= place.direct and (op in ops.TESTS or op == "not_equal")
 
     def passed(self) -> list[Node]:
         """Mark what the assertion expected. Returns the computed NaNs that it merely found equal to one another."""

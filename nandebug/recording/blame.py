@@ -46,7 +46,7 @@ def blame_for(kind: int, origins: Iterable[Origin], opaque: str | None = None) -
 def earliest_of_each(origins: Iterable[Origin]) -> tuple[Origin, ...]:
     """One origin for each op: a line that fails on every pass is one fault."""
     earliest: dict[object, Origin] = {}
-    for origin in sorted(origins, key=lambda origin: origin.node.id):
+    for origin in sorted(origins, key=lambda origin: (origin.node.id, origin.index)):
         earliest.setdefault(origin.key, origin)
     return tuple(earliest.values())[:MAX_ORIGINS]
 
@@ -103,3 +103,9 @@ def merge(first: Array | None, second: Array, blames: dict[int, Blame]) -> Array
 def _spread(made: list[Blame | None] | list[Blame], positions: Array, blames: dict[int, Blame]) -> Array:
     blames.update({blame.label: blame for blame in made if blame})
     return np.asarray(np.array([blame.label if blame else 0 for blame in made], np.int32)[positions])
+
+
+def misfits(labels: Array, kinds: Array) -> Array:
+    """The elements whose labels do not say what they are."""
+    said = labels & KIND_BITS
+    return np.asarray((said != kinds) & ((said != GARBAGE) | (kinds != 0)))

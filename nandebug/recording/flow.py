@@ -11,7 +11,7 @@ import numpy as np
 
 from nandebug.graph import Node
 from nandebug.graph.values import Array
-from nandebug.recording.blame import Taint
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
 
 Axes = Sequence[Hashable]
 
@@ -53,6 +53,12 @@ class Flow:
             for own, (axis, size) in enumerate(zip(term.axes, term.operand.shape, strict=True))
             if axis in positions and size == shape[positions[axis]]
         }
+
+    def mixes(self, shape: tuple[int, ...]) -> bool:
+        """Whether a bad element is combined with others of its own array."""
+        tainted = [term for term in self.terms if term.operand.taint]
+        whole = [term for term in tainted if len(self.shared(term, shape)) < sum(n > 1 for n in term.operand.shape)]
+        return bool(tainted) and (self.running is not None or any(term.operand.node for term in whole))
 
     def pull(self, term: Term, labels: Array, output: Elements) -> Array:
         """For each output element, the earliest of these labels that it depends on. Broadcasts to the output."""
@@ -134,3 +140,9 @@ def whole(operand: Elements) -> Term:
 
 def opaque(operands: Sequence[Elements], ndim: int) -> Flow:
     return Flow([whole(operand) for operand in operands], trailing(ndim), exact=False)
+
+
+def selection(condition: Array, tests: Array, first: Array, other: Array) -> Array:
+    """The labels of `where`, from those of its three arguments. What a garbled test picks is garbage."""
+    labels = np.where(condition, first, other)
+    return np.where((labels == 0) & (np.asarray(tests) & KIND_BITS == GARBAGE), tests, labels)

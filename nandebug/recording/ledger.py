@@ -1,10 +1,12 @@
 """Which values are results: those that left the computation, and those that the user got and nothing read."""
 
+import re
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from itertools import islice
+from types import FrameType
 from typing import Any, Protocol
 
 from nandebug.graph import Node, Result, Site, ops
@@ -21,6 +23,10 @@ _SAVERS = {"dump", "save", "savemat", "save_npz", "imsave", "imwrite", "write", 
 _SAVERS |= {"to_parquet", "to_pickle", "to_feather", "to_netcdf"}
 # They show values to a developer. The program did not ask them to.
 _INSPECTORS = {"_pytest", "pytest", "bdb", "pdb", "debugpy", "_pydevd_bundle", "hypothesis", "traceback", "unittest"}
+_MISTAKES = (TypeError, AttributeError, NameError, KeyError, ImportError, OSError)
+_ABOUT_SHAPES = re.compile(
+    r"\A(?!.*\b(nan|inf|finite))(?=.*(broadcast|shape|dimension|axis))", re.IGNORECASE | re.DOTALL
+)
 _MAX_READS = 32
 _RECENT_CLEAN_RESULTS = 200
 
@@ -37,6 +43,8 @@ class Holder(Protocol):
 
 class Values(Protocol):
     """What the ledger asks of a framework."""
+
+    def owns(self, holder: Any) -> bool: ...
 
     def rescan(self, holder: Any, frame: FrameType | None) -> Node: ...
 
@@ -58,7 +66,7 @@ class Ledger:
     def __init__(self, recorder: Recorder, values: Values) -> None:
         self.attentive = False  # no op need be followed until a bad value has been made or read
         self._recorder = recorder
-        self._values = values
+        self.frameworks = [values]
         self.reset()
 
     def reset(self) -> None:
@@ -73,9 +81,12 @@ class Ledger:
         self._point: Point | None = None
         self._assertion: Assertion | None = None
         self._until_sweep = 0
+        self._now: int | None = None
+        self._called_back: dict[tuple[str, int], Node] = {}  # the latest bad value made under each of the user's calls
 
-    def step(self, place: Place, frame: FrameType) -> None:
-        """Before each op, while attentive."""
+    def step(self, place: Place, frame: FrameType | None, now: int | None = None) -> None:
+        """Before each op, while attentive. `now`: the id of its first node, if that has been made already."""
+        self._now = now
         if place.point is not self._point:
             self._point = place.point
             self._reads.pop(place.point, None)
@@ -87,7 +98,7 @@ class Ledger:
         if self._until_sweep < 0:
             self._sweep()
 
-    def made(self, holder: Holder, place: Place, frame: FrameType, *, overwrote: bool = False) -> None:
+    def made(self, holder: Holder, place: Place, frame: FrameType | None, *, overwrote: bool = False) -> None:
         """A value was made or written. It is a result unless something reads it."""
         if overwrote:
             self._strike(holder.root or holder)
@@ -98,9 +109,11 @@ class Ledger:
             self._unread.setdefault(id(holder.root or holder), {})[id(holder)] = unread
             if not place.direct:
                 self._private.add(unread)
+            for caller in islice(user_frames(frame), 1, 6):
+                self._called_back[caller.f_code.co_filename, caller.f_lineno or 0] = holder.node
 
     def read(
-        self, op: str, holders: Sequence[Holder], place: Place, frame: FrameType, *, consumes: bool = True
+        self, op: str, holders: Sequence[Holder], place: Place, frame: FrameType | None, *, consumes: bool = True
     ) -> None:
         """An op read these values, which have origins."""
         self._attend(place)
@@ -112,14 +125,16 @@ class Ledger:
             self._assertion.saw(op, nodes, place)
         elif not place.direct:
             self._read_by_library(nodes, place, frame, tests)
-        elif (tests or not consumes) and not syntax.chooses_a_replacement(place.site):
+        elif not syntax.chooses_a_replacement(place.site) if tests else not consumes:
             # To branch on a computed NaN is not to handle it. A missing value, or a compared Inf, is settled.
             compared = op not in ops.TESTS
             holders = [holder for holder in holders if not _was_computed(holder.node, nans_only=compared)]
+            for origin in (origin for node in nodes for origin in node.origins):
+                origin.marks |= {"tested"}
         for holder in holders:
             self._strike(holder)
 
-    def touch(self, holders: Sequence[Holder], place: Place, frame: FrameType) -> None:
+    def touch(self, holders: Sequence[Holder], place: Place, frame: FrameType | None) -> None:
         """A library took these as they are. That reads them, unless it is only passing its own work on."""
         self._attend(place)
         if older := [holder for holder in holders if not made_in(holder.node, place)]:
@@ -130,7 +145,7 @@ class Ledger:
         if _was_computed(node):
             self.result(node, "unread", node.site)
 
-    def _read_by_library(self, nodes: list[Node], place: Place, frame: FrameType, tests: bool) -> None:
+    def _read_by_library(self, nodes: list[Node], place: Place, frame: FrameType | None, tests: bool) -> None:
         """pandas and others test for NaN and write their own text in its place, so we never see it formatted."""
         library = place.site.library
         if library is None or library.package in _INSPECTORS:
@@ -143,7 +158,7 @@ class Ledger:
             for node in nodes:
                 self.result(node, "printed", place.site)
 
-    def left(self, holder: Holder, how: How, place: Place, frame: FrameType) -> None:
+    def left(self, holder: Holder, how: How, place: Place, frame: FrameType | None) -> None:
         """A value was printed, saved or turned into a Python number."""
         node, library = holder.node, place.site.library
         if node.origins:
@@ -165,11 +180,11 @@ class Ledger:
         kinds = frozenset((origin.key, origin.expected) for origin in node.origins)
         key = (node, how) if self._recorder.keeps_history else (site, how, shape, kinds)
         if key in self._bad:
-            before, result = self._bad[key]
-            self._bad[key] = max(when, before), result
-            return
-        self._bad[key] = when, result
-        pin(node.origins)
+            before, first = self._bad[key]
+            self._bad[key] = max(when, before), first
+        else:
+            self._bad[key] = when, result
+            pin(node.origins)
         if self._recorder.on_event:
             self._recorder.on_event(result)
 
@@ -179,21 +194,34 @@ class Ledger:
         calls = [nodes for site, nodes in libraries if site.file == file and first <= site.line <= last]
         return list(dict.fromkeys(node for nodes in calls for node in nodes))
 
+    def made_under(self, file: str, first: int, last: int) -> list[Node]:
+        """The last bad value of the user's own functions that these lines called, or had a library call."""
+        return [self._called_back[file, line] for line in range(first, last + 1) if (file, line) in self._called_back]
+
     def consume(self, holders: Iterable[Holder]) -> None:
         """Code that we cannot see read these."""
         for holder in holders:
             self._strike(holder)
 
-    def raised(self, traceback: TracebackType | None) -> None:
+    def raised(self, error: BaseException | None) -> None:
         """The program ends with an exception: the arguments of the call that raised it are results."""
-        last = None
+        last, traceback = None, error.__traceback__ if isinstance(error, Exception) else None
         while traceback is not None:
             last = traceback if code_of(traceback.tb_frame).role is Role.USER else last
             traceback = traceback.tb_next
-        if last is None:
+        if last is None or error is None:
             return
         if self._assertion and self._assertion.covers(last.tb_frame.f_code.co_filename, last.tb_lineno):
             self._assertion = None
+        if isinstance(error, _MISTAKES) or _ABOUT_SHAPES.search(
+            " ".join(arg for arg in error.args if type(arg) is str)
+        ):
+            # No number causes these, and the statement had no chance to handle what it had made.
+            where = last.tb_frame.f_code.co_filename, last.tb_lineno
+            for unread in [each for group in self._unread.values() for each in group.values()]:
+                if (unread.place.site.file, unread.place.site.line) == where:
+                    self._drop(unread)
+            return
         path = syntax.statements_around(last.tb_frame.f_code.co_filename, last.tb_lineno)
         first, final = syntax.lines_of(path[-1]) if path and syntax.is_check(path[-1]) else (0, -1)
         point = code_of(last.tb_frame).points.get(last.tb_lasti)
@@ -208,10 +236,11 @@ class Ledger:
                         self.result(node, "raised", site)
 
     def close(self, frame: FrameType | None, kept: Iterable[Any]) -> None:
+        self._now = None
         self._close_assertion()
         self._claim(frame, ended=True, kept=kept)
         for unread in [unread for group in self._unread.values() for unread in group.values()]:
-            node = unread.node if unread.holder() is None else self._values.rescan(unread.holder, frame)
+            node = unread.node if unread.holder() is None else self._owner(unread.holder).rescan(unread.holder, frame)
             self._never_read(node, unread)
         self.forget_unread()
 
@@ -229,6 +258,9 @@ class Ledger:
             *((u.node.id, Result(u.node, "unread", u.place.site)) for u in waiting),
         ]
 
+    def _newest_id(self) -> int:
+        return (self._now or self._recorder.next_id) - 1
+
     def _attend(self, place: Place) -> None:
         self.attentive = True
         self._point = place.point
@@ -236,7 +268,7 @@ class Ledger:
     def _strike(self, holder: Holder) -> None:
         key = id(holder.root or holder)
         if group := self._unread.get(key):
-            struck = [each for each, unread in group.items() if self._values.overlap(holder, unread.holder)]
+            struck = [each for each, unread in group.items() if self._owner(holder).overlap(holder, unread.holder)]
             self._private.difference_update([group.pop(each) for each in struck])
             if not group:
                 del self._unread[key]
@@ -260,14 +292,14 @@ class Ledger:
         for unread in done:
             self._drop(unread)
             if holder := held.get(id(unread.holder.root or unread.holder)):
-                unread.holder, unread.node = holder, self._values.rescan(holder, frame)
+                unread.holder, unread.node = holder, self._owner(holder).rescan(holder, frame)
                 self._unread.setdefault(id(holder.root or holder), {})[id(holder)] = unread
             elif unread.holder() is None and self._was_returned(unread):
                 self._never_read(unread.node, unread)
 
     def _was_returned(self, unread: _Unread) -> bool:
         """It is gone, so only the library's source can say whether the caller had it."""
-        last = unread.node.id == self._recorder.next_id - 1
+        last = unread.node.id == self._newest_id()
         return last and bool(unread.lines) and all(syntax.is_returned(*line) for line in unread.lines)
 
     def _held_by(self, frames: list[FrameType], kept: Iterable[Any]) -> dict[int, Holder]:
@@ -275,7 +307,12 @@ class Ledger:
         for frame in frames:
             with Variables(frame) as variables:
                 roots += [value for name, value in list(variables.locals.items()) if not str(name).startswith("__")]
-        return {id(holder.root or holder): holder for holder in reversed(self._values.holders_among(contents(roots)))}
+        objects = list(contents(roots))
+        holders = [holder for values in self.frameworks for holder in values.holders_among(objects)]
+        return {id(holder.root or holder): holder for holder in reversed(holders)}
+
+    def _owner(self, holder: Holder) -> Values:
+        return next(values for values in self.frameworks if values.owns(holder))
 
     def _sweep(self) -> None:
         everything = [unread for group in self._unread.values() for unread in group.values()]
@@ -286,7 +323,7 @@ class Ledger:
             if unread not in self._private:
                 self._drop(unread)
                 self._never_read(unread.node, unread)
-            elif unread.node.id < self._recorder.next_id - 1:
+            elif unread.node.id < self._newest_id():
                 self._drop(unread)
 
     def _never_read(self, node: Node, unread: _Unread) -> None:
@@ -307,14 +344,8 @@ def _is_computed_value(node: Node, place: Place) -> bool:
 
 def _was_computed(node: Node, nans_only: bool = False) -> bool:
     origins = [origin for origin in node.origins if origin.kind == "nan" or not nans_only]
-    return any(origin.source in ("computed", "library") for origin in origins)
+    return any(origin.source in ("computed", "library") or (node.mixed and origin.kind == "nan") for origin in origins)
 
 
 def made_in(node: Node, place: Place) -> bool:
-    made, site = node.site, place.site
-    return made is not None and (made.file, made.line, made.start, made.end) == (
-        site.file,
-        site.line,
-        site.start,
-        site.end,
-    )
+    return node.site is not None and node.site.span == place.site.span

@@ -15,10 +15,10 @@ from nandebug.graph import Site
 from nandebug.recording import syntax
 from nandebug.recording.frames import is_user_file, library_frames, user_frames
 from nandebug.recording.places import site_at
-from nandebug.recording.variables import Variables, contents
+from nandebug.recording.variables import Variables
 
 _MAX_STEPS = 20
-Matcher = Callable[[Any], bool]
+Matcher = Callable[[Any], bool]  # whether an object is, or holds, the value
 
 
 class Producer(NamedTuple):
@@ -102,8 +102,10 @@ def _in_running_frames(frame: FrameType, matches: Matcher, changed: bool, repeat
         with Variables(user) as variables:
             named = list(variables.named(_names(path[-1])))
         # The longest name is the most exact: `self.weights`, not `self`.
-        name = max((name for name, value in named if any(map(matches, contents([value])))), key=len, default=None)
+        name = max((name for name, value in named if matches(value)), key=len, default=None)
         if name is None:
+            if passed_in and (call := _running_call(user, path[-1])) and calls_back(file, call.lineno):
+                return _Spot(file, call, user, True)  # a solver made it, and handed it to its callback
             if changed or not (passed_in or _is_an_argument(frame, matches)):
                 return None
             return _temporary(user, path[-1], passed_in)
@@ -129,7 +131,31 @@ def _is_an_argument(frame: FrameType, matches: Matcher) -> bool:
     with Variables(libraries[-1]) as variables:
         names, variadic, keywords = inspect.getargs(libraries[-1].f_code)
         arguments = [variables.locals.get(name) for name in (*names, variadic, keywords) if name]
-    return any(map(matches, contents(arguments)))
+    return matches(arguments)
+
+
+def calls_back(file: str, line: int) -> bool:
+    """Whether this statement hands one of the file's functions, or a lambda, to a call."""
+    path = syntax.statements_around(file, line)
+    calls = [part for part in syntax.own_parts(path[-1]) if isinstance(part, ast.Call)] if path else []
+    given = [each for call in calls for each in (*call.args, *(keyword.value for keyword in call.keywords))]
+    functions = _function_names(syntax.module_of(file))
+    return any(
+        isinstance(each, ast.Lambda) or (syntax.dotted(each) or "").split(".")[-1] in functions for each in given
+    )
+
+
+@lru_cache(maxsize=64)
+def _function_names(module: ast.Module) -> set[str]:
+    lambdas = (s for s in ast.walk(module) if isinstance(s, ast.Assign) and isinstance(s.value, ast.Lambda))
+    names = {name for statement in lambdas for name in syntax.stored_names(statement)}
+    return names | {node.name for node in ast.walk(module) if isinstance(node, ast.FunctionDef)}
+
+
+def _running_call(frame: FrameType, statement: ast.stmt) -> ast.Call | None:
+    _, line, _, column = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    calls = (part for part in syntax.own_parts(statement) if isinstance(part, ast.Call))
+    return next((call for call in calls if (call.end_lineno, call.end_col_offset) == (line, column)), None)
 
 
 def _temporary(frame: FrameType, statement: ast.stmt, passed_in: bool) -> _Spot | None:

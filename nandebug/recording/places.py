@@ -1,12 +1,16 @@
 """Call sites: found cheaply for each op, and read from the source once."""
 
 import builtins
+import copy
 import dis
 import linecache
 import re
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import Any
+
+from msgspec.structs import replace
 
 from nandebug.graph import LibraryCall, Site
 from nandebug.recording import syntax
@@ -32,6 +36,13 @@ class Place:
         self.last_line = last_line
         self.names = names  # the variables that the expression may mention
         self.writes_non_finite = writes_non_finite(text)
+
+    def variant(self, *, direct: bool | None = None, **changes: Any) -> "Place":
+        """With these fields of its site changed."""
+        other = copy.copy(self)
+        other.site = replace(self.site, **changes) if changes else self.site
+        other.direct = (self.direct and other.site.phase != "backward") if direct is None else direct
+        return other
 
 
 def writes_non_finite(source: str) -> bool:
@@ -161,9 +172,15 @@ def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
         return None
     module = str(getattr(getattr(callee, "__objclass__", callee), "__module__", None))
     package = module.partition(".")[0]
-    if package in (*sys.stdlib_module_names, "None", "numpy") and not module.startswith("numpy.random"):
+    if package in (*sys.stdlib_module_names, "None", "numpy", "torch") and not module.startswith("numpy.random"):
         return None
     return LibraryCall(package, callee.__name__, "", 0, callee.__name__, "")
+
+
+@lru_cache(maxsize=4096)
+def callee_of(site: Site) -> str | None:
+    """The last part of the name that the expression calls."""
+    return called[1].rpartition(".")[2] if (called := _callee(site)) else None
 
 
 def _callee(site: Site) -> re.Match[str] | None:

@@ -1,11 +1,15 @@
 """The log of nodes and origins, and how much of it is kept."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from typing import Literal
 
 from nandebug.graph import Node, Origin, Result, Site
+from nandebug.recording.frames import user_frames
+from nandebug.recording.syntax import expects_trouble
 
 VALUE_BUDGET = 1 << 30  # bytes of test values under `record()`
 WINDOW = 2000  # without test values, between this many nodes and twice as many are kept
@@ -13,26 +17,28 @@ MAX_DEPTH = 100  # older nodes this far from an origin link straight to it
 RUN_UP = 40
 PINNED_LEVELS = 7
 
+Scope = Literal["block", "test", "program"]
 allowing: ContextVar[bool] = ContextVar("allowing", default=False)
 
 
 class Passes:
     """The ops that one site has run."""
 
-    __slots__ = ("count", "operands")
+    __slots__ = ("count", "leader", "operands")
 
     def __init__(self) -> None:
         self.count = 0
+        self.leader: Passes | None = None
         self.operands: deque[tuple[Node, ...]] = deque(maxlen=RUN_UP)
 
 
 class Recorder:
-    def __init__(
-        self, keep_values: bool, keep_history: bool, on_event: Callable[[Origin | Result], None] | None
-    ) -> None:
+    def __init__(self, keep_values: bool, keep_history: bool, scope: Scope) -> None:
         self.keeps_values = keep_values
         self.keeps_history = keep_history
-        self.on_event = on_event
+        self.on_event: Callable[[Origin | Result], None] | None = None
+        self.rank: tuple[int, int] | None = None  # and the size of the job, noted before its group is destroyed
+        self.scope = scope
         self.nodes: list[Node] = []
         self.next_id = 0
         self.ops = 0
@@ -58,6 +64,11 @@ class Recorder:
         if len(self.nodes) > self._limit:
             self._forget_old_nodes()
         return node
+
+    def retract(self, node: Node) -> None:
+        """One that was just added, and that nothing refers to."""
+        if self.nodes and self.nodes[-1] is node:
+            self.nodes.pop()
 
     def add_op(
         self,
@@ -106,12 +117,19 @@ class Recorder:
             node.kept = None
             self._budget += size
 
-    def log_origin(self, origin: Origin) -> None:
+    def log_origin(self, origin: Origin, iteration: int | None = None) -> None:
+        """`iteration`: the op's pass over its site, if later ones have been counted since."""
         node = origin.node
         origin.allowed = allowing.get()
-        if passes := self.passes.get(node.site):
-            origin.iteration = passes.count
-            alike = [operands for operands in passes.operands if len(operands) == len(node.operands)]
+        if self.scope == "test" and any(
+            expects_trouble(f.f_code.co_filename, f.f_lineno) for f in user_frames(sys._getframe())
+        ):
+            origin.expected, origin.dropped_by = True, ("assert", node.site)
+        if node.site and (passes := self.passes.get(node.site)):
+            later = passes.count - (iteration or passes.count)
+            origin.iteration = max(self._leader(node.site, passes).count - later, 1)
+            history = list(passes.operands)[: max(len(passes.operands) - later, 0)]
+            alike = [operands for operands in history if len(operands) == len(node.operands)]
             for item in origin.evidence:
                 if item.position is not None and len(alike) > 1:
                     item.run_up = [_root_mean_square(operands[item.position]) for operands in alike]
@@ -119,6 +137,19 @@ class Recorder:
             pin([origin])
             if self.on_event:
                 self.on_event(origin)
+
+    def keep_origin(self, origin: Origin) -> None:
+        """Even if it is not its op's first, and reaches no result here."""
+        if self.first_origins.setdefault((origin.key, "kept"), origin) is origin:
+            pin([origin])
+
+    def _leader(self, site: Site, passes: Passes) -> Passes:
+        """An op in a library may run many times for one pass of the user's line. The call's first op runs once."""
+        if site.library is None:
+            return passes
+        if passes.leader is None:
+            passes.leader = next(each for other, each in self.passes.items() if other and other.span == site.span)
+        return passes.leader
 
     def _forget_old_nodes(self) -> None:
         for node in self.nodes[:-WINDOW]:

@@ -10,14 +10,26 @@ from nandebug.graph.values import Array
 
 CLEAN, NAN, INF = 0, 1, 2
 UNMEASURED = -1.0
+# Up to this many elements, a scan or a copy costs less than deciding to do without it.
+SMALL = 4096
+# An op that takes a few rows of a data set larger than this must not pay for scanning all of it.
+LAZY_SIZE = 1 << 16
 
 # Unlike `dot`, it ignores the user's `errstate`. Taken from under its dispatcher, it skips our hooks too.
 _vdot = np.vdot.__wrapped__  # type: ignore[attr-defined]
 _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
+def without_repeats(array: Array) -> Array:
+    """Of a broadcast view, the elements that it repeats."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)] if 0 in array.strides else array
+
+
 def _by_dot(array: Array) -> float | None:
     if array.size > 1024 and not array.flags.c_contiguous:
+        if (distinct := without_repeats(array)).size < array.size:
+            norm = _by_dot(distinct)
+            return norm and norm * math.sqrt(array.size / distinct.size)
         if not array.flags.f_contiguous and array.ndim == 2 and array.dtype.kind == "f":
             # Row by row, which needs no copy. Like `vdot`, it ignores `errstate`.
             norm = math.sqrt(np.einsum("ij,ij->", array, array))
@@ -33,6 +45,7 @@ def _exactly(array: Array) -> float | None:
 
 
 def _widened(array: Array) -> float | None:
+    array = without_repeats(array)
     exponent = _EXPONENT_BITS.get(array.dtype.type.__name__)
     if exponent and array.size > 10_000 and array.dtype.isnative:
         return UNMEASURED if (array.view(np.uint16) & 0x7FFF).max() < exponent else None

@@ -40,13 +40,13 @@ def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
         yield clause.body
 
 
-def statements_around(file: str, line: int) -> list[ast.stmt]:
+def statements_around(file: str, line: int, column: int = 0) -> list[ast.stmt]:
     """Those that enclose the line, from the outermost in."""
     path: list[ast.stmt] = []
     node: ast.AST = module_of(file)
     while inner := [s for block in blocks(node) for s in block if s.lineno <= line <= (s.end_lineno or 0)]:
-        node = inner[0]
-        path.append(inner[0])
+        node = [inner[0], *(s for s in inner if (s.lineno, s.col_offset) <= (line, column))][-1]
+        path.append(node)
     return path
 
 
@@ -84,7 +84,7 @@ def stored_names(statement: ast.stmt) -> set[str]:
 
 @lru_cache(maxsize=4096)
 def in_assertion(site: Site) -> bool:
-    path = statements_around(site.file, site.line)
+    path = statements_around(site.file, site.line, site.start)
     statement = path[-1] if path else None
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         return (dotted(statement.value.func) or "").rpartition(".")[2].startswith("assert")
@@ -94,16 +94,23 @@ def in_assertion(site: Site) -> bool:
 @lru_cache(maxsize=4096)
 def chooses_a_replacement(site: Site) -> bool:
     """Whether this test picks another value, as in `if np.isnan(r): r = 0`, and does not just give up."""
-    path = statements_around(site.file, site.line)
+    path = statements_around(site.file, site.line, site.start)
     if not path:
         return False
     statement = path[-1]
-    if any(isinstance(part, ast.IfExp) and _covers(part.test, site) for part in own_parts(statement)):
-        return True
+    for part in own_parts(statement):
+        if isinstance(part, ast.comprehension) and any(_covers(test, site) for test in part.ifs):
+            return True  # a filter, as a mask is
+        if isinstance(part, ast.IfExp) and _covers(part.test, site):
+            return not all(isinstance(each, ast.JoinedStr) or _is_text(each) for each in (part.body, part.orelse))
     if not isinstance(statement, ast.If):
         return False
     tested = {name for part in ast.walk(statement.test) if (name := dotted(part))}
     return any(_replaces(inner, tested) for inner in (*statement.body, *statement.orelse))
+
+
+def _is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 def _covers(node: ast.expr, site: Site) -> bool:
@@ -133,6 +140,16 @@ def is_returned(file: str, line: int) -> bool:
         return any(dotted(part) in stored for part in ast.walk(value))
 
     return bool(returns) and mentions(returns[-1])
+
+
+@lru_cache(maxsize=4096)
+def expects_trouble(file: str, line: int) -> bool:
+    """Whether the line is in a test's `with pytest.warns(...)` or `with pytest.raises(...)`."""
+    items = [item for s in statements_around(file, line) if isinstance(s, ast.With) for item in s.items]
+    called = [dotted(item.context_expr.func) or "" for item in items if isinstance(item.context_expr, ast.Call)]
+    return any(
+        name.rpartition(".")[2].startswith(("warns", "raises", "assertWarns", "assertRaises")) for name in called
+    )
 
 
 def unpacked_names(file: str, line: int, start: int | None, end: int | None) -> str | None:

@@ -14,13 +14,14 @@ from nandebug.graph.node import Source
 from nandebug.graph.values import Array
 from nandebug.recording import evidence
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Blame, Taint, blame_for, joined, merge, relabel
-from nandebug.recording.flow import Elements, Flow, Term
+from nandebug.recording.flow import Elements, Flow, Term, opaque
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, NAN, finite_norm, first_true, is_inexact, kinds_of
+from nandebug.recording.scan import INF, LAZY_SIZE, NAN, finite_norm, first_true, is_inexact, kinds_of
 
 # An op can make NaNs from Infs of many origins. Beyond this many, the rest share one.
 _MAX_CAUSES = 8
 _MAX_GROUPS = 16
+_MAX_SINGLES = 12
 _ABSORBING = {"multiply": 0, "logical_and": 0, "bitwise_and": 0, "logical_or": 1}
 
 
@@ -55,6 +56,7 @@ def inherit(node: Node, blames: Iterable[Blame]) -> None:
     blame = joined(GARBAGE, blames)
     node.origins, node.opaque = blame.origins, blame.opaque
     if sources := [operand for operand in node.operands if not set(operand.origins).isdisjoint(node.origins)]:
+        node.mixed |= any(operand.mixed for operand in sources)
         node.depth = 1 + max(operand.depth for operand in sources)
         node.spread = (node.op not in ops.MOVES) + max(operand.spread for operand in sources)
 
@@ -64,6 +66,8 @@ def note_drops(node: Node, operands: Iterable[Node]) -> None:
         for origin in operand.origins:
             if origin not in node.origins and not any(made.inf is origin for made in node.origins):
                 origin.dropped_by = node.op, node.site
+                if origin.kind == "inf" and node.nans and node.op not in ops.MOVES:
+                    origin.marks |= {"overtaken"}  # by a NaN from elsewhere
 
 
 def new_origin(node: Node, value: Elements, chosen: Array, kind: int, source: Source) -> Origin:
@@ -76,7 +80,10 @@ def new_origin(node: Node, value: Elements, chosen: Array, kind: int, source: So
 class Trace:
     """The tracing of one output of one op."""
 
-    def __init__(self, recorder: Recorder, node: Node, output: Elements, flow: Flow) -> None:
+    def __init__(
+        self, recorder: Recorder, node: Node, output: Elements, flow: Flow, iteration: int | None = None
+    ) -> None:
+        self._iteration = iteration
         self._recorder = recorder
         self._node = node
         self._output = output
@@ -136,15 +143,27 @@ class Trace:
     def _start(self, labels: Array, chosen: Array, kind: int, source: Source, inf: Origin | None = None) -> None:
         if not chosen.any():
             return
-        origin = new_origin(self._node, self._output, chosen, kind, "computed" if inf else source)
-        origin.inf = inf
-        if origin.source == "computed":
-            origin.evidence = evidence.gather(self._node, self._flow, self._output, origin.index)
-        self._recorder.log_origin(origin)
-        self.made.append(origin)
-        blame = blame_for(kind, [origin])
-        self._blames[blame.label] = blame
-        labels[chosen] = blame.label
+        source = "computed" if inf else source
+        count = int(np.count_nonzero(chosen))
+        parts = [chosen]
+        first_time = (self._node.site, self._node.op, "nan", source, False) not in self._recorder.first_origins
+        if kind == NAN and 1 < count <= _MAX_SINGLES and first_time and source in ("computed", "input"):
+            # Each is followed by itself, so that the report can show the one that mattered.
+            ranks = np.cumsum(chosen).reshape(chosen.shape) * chosen
+            parts = [ranks == rank for rank in range(1, count + 1)] if chosen.size <= LAZY_SIZE else parts
+        origins = [new_origin(self._node, self._output, part, kind, source) for part in parts]
+        for number, (origin, part) in enumerate(
+            sorted(zip(origins, parts, strict=True), key=lambda pair: pair[0].index)
+        ):
+            origin.inf, origin.count = inf, count
+            origin.marks = frozenset(["not_first"] if number else [])
+            if source == "computed":
+                origin.evidence = evidence.gather(self._node, self._flow, self._output, origin.index)
+            self._recorder.log_origin(origin, self._iteration)
+            self.made.append(origin)
+            blame = blame_for(kind, [origin])
+            self._blames[blame.label] = blame
+            labels[part] = blame.label
 
     def _garbage(self, from_nan: Array | None, garbles: bool) -> Array | None:
         garbage = self._reach(GARBAGE)
@@ -159,7 +178,8 @@ class Trace:
             for labels in (from_nan, self._reach(INF) if casts else None):
                 if labels is not None:
                     # A missing value that fails a comparison is being skipped.
-                    made = labels if casts else labels * np.isin(labels, list(self._computed()))
+                    mixed = any(term.operand.node and term.operand.node.mixed for term in self._flow.terms)
+                    made = labels if casts or mixed else labels * np.isin(labels, list(self._computed()))
                     garbage = merge(garbage, relabel(np.asarray(made), self._blames, GARBAGE), self._blames)
         return garbage
 
@@ -201,13 +221,58 @@ class Trace:
             yield np.asarray(labels * (labels == group[0] if len(group) == 1 else np.isin(labels, group)))
 
 
-def trace(recorder: Recorder, node: Node, output: Elements, flow: Flow, source: Source, garbles: bool) -> None:
-    """Give `output` its taint, and `node` its counts and origins."""
-    tracing = Trace(recorder, node, output, flow)
+def trace(
+    recorder: Recorder,
+    node: Node,
+    output: Elements,
+    flow: Flow,
+    source: Source,
+    garbles: bool,
+    iteration: int | None = None,
+) -> list[Origin]:
+    """Give `output` its taint, and `node` its counts and origins. Returns those that begin here."""
+    tracing = Trace(recorder, node, output, flow, iteration)
     output.taint = tracing.run(source, garbles)
     describe(node, output, tracing.kinds)
+    if node.origins and node.op not in ops.MOVES and flow.mixes(output.shape):
+        node.mixed = True
     if tracing.made and is_inexact(output.values.dtype):
         node.norm = finite_norm(output.values)
+    return tracing.made
+
+
+def trace_unexplained(
+    recorder: Recorder,
+    node: Node,
+    value: Elements,
+    wrong: Array | None,
+    fitting: Taint | None,
+    given: Sequence[Node],
+    source: Source,
+) -> None:
+    """For a value that unseen code made from `given`. Its `wrong` elements need labels; the others have `fitting`."""
+    hidden = value.hidden
+    if wrong is not None:
+        value.hidden = ~wrong if hidden is None else hidden | ~wrong
+    taint = Trace(recorder, node, value, opaque(summary_of(given), len(value.shape))).run(source, garbles=False)
+    if fitting is not None:
+        labels, blames = (taint.labels, taint.blames) if taint else (0, {})
+        taint = Taint(np.asarray(fitting.labels + labels), fitting.blames | blames).trimmed()
+    value.hidden, value.taint = hidden, taint
+    describe(node, value, visible_kinds(value))
+
+
+def log_written(recorder: Recorder, constant: Node, origin: Origin, label: int, node: Node, output: Elements) -> None:
+    """Log a constant if it got into the output. An op that only put it in place is its origin."""
+    if origin in constant.origins or not any(origin in (made, made.inf) for made in node.origins):
+        return
+    constant.origins += (origin,)
+    if node.op not in ops.MOVES:
+        node.spread = max(node.spread, 1)
+    elif constant.site is node.site and output.taint and label in output.taint.blames:
+        chosen = output.taint.labels == label
+        origin.node, origin.index, origin.count = node, first_position(output, chosen), int(chosen.sum())
+    recorder.log_origin(origin)
 
 
 def summary_of(nodes: Sequence[Node]) -> list[Elements]:

@@ -52,7 +52,7 @@ class Variables:
                 value = inspect.getattr_static(value, attributes.pop(0), None)
 
 
-def contents(roots: Iterable[Any]) -> Iterator[Any]:
+def contents(roots: Iterable[Any], tables: bool = True) -> Iterator[Any]:
     """These objects, and what they hold as containers, tables or instances of the user's own classes."""
     queue = deque(roots)
     seen: set[int] = set()
@@ -61,7 +61,7 @@ def contents(roots: Iterable[Any]) -> Iterator[Any]:
         if id(item) not in seen:
             seen.add(id(item))
             yield item
-            if _is_container(type(item)):
+            if _is_container(type(item), tables):
                 # Of a long list, the newest items.
                 queue.extend(_ends(gc.get_referents(item)))
 
@@ -70,11 +70,15 @@ def _ends(items: list[Any]) -> list[Any]:
     return items if len(items) <= 1000 else items[:500] + items[-500:]
 
 
-def _is_container(cls: type) -> bool:
+def _is_container(cls: type, tables: bool) -> bool:
     if issubclass(cls, list | tuple | dict | deque):
         return True
     if issubclass(cls, type | ModuleType | FunctionType | MethodType):
         return False
     module = str(cls.__module__)
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return f"{module}.".startswith(_DATA_PACKAGES) or module == "__main__" or (file is not None and is_user_file(file))
+    return (
+        (tables and f"{module}.".startswith(_DATA_PACKAGES))
+        or module == "__main__"
+        or (file is not None and is_user_file(file))
+    )

@@ -1,8 +1,10 @@
 """Following a recorded block's work into threads, and noting the work that goes to other processes."""
 
+import contextlib
 import functools
 import os
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -10,17 +12,11 @@ from contextvars import ContextVar
 from multiprocessing.pool import Pool, ThreadPool
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from nandebug.recording.frames import hidden
-from nandebug.recording.recorder import Recorder, allowing
-
-
-class Listener(Protocol):
-    recorder: Recorder
-    closed: bool
-
+from nandebug.recording.frames import hidden, library_frames
+from nandebug.recording.recorder import allowing
 
 # A context variable, so that each asyncio task has its own.
 listening: ContextVar[tuple[Any, ...] | None] = ContextVar("listening", default=None)
@@ -41,6 +37,15 @@ def listeners() -> tuple[Any, ...]:
     return tuple(listener for listener in dict.fromkeys((*everywhere, *own)) if not listener.closed)
 
 
+def rank_and_size() -> tuple[int, int] | None:
+    """In a job that `torchrun` or the like started."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdigit() and size.isdigit() else None
+
+
 def note_stranger() -> None:
     """This thread ran an op that nobody records."""
     name = threading.current_thread().name
@@ -50,8 +55,14 @@ def note_stranger() -> None:
 
 
 def _note_process(what: str) -> None:
+    modules = (str(frame.f_globals.get("__name__")) for frame in library_frames(sys._getframe()))
+    # All that such a worker makes comes back as a batch, which is checked.
+    loads_data = any(module.startswith("torch.utils.data") for module in modules)
+    note = "the ops inside DataLoader workers; their batches were checked on arrival"
     for listener in listeners():
-        listener.recorder.unchecked[f"{what} ran, and ops in other processes cannot be seen"] = True
+        listener.recorder.unchecked[
+            note if loads_data else f"{what} ran, and ops in other processes cannot be seen"
+        ] = not loads_data
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +73,10 @@ def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
     def task(*args: Any, **kwargs: Any) -> Any:
         listening_token, allowing_token = listening.set(own), allowing.set(allowed)
         try:
-            return function(*args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                for listener in own:
+                    stack.enter_context(listener.in_this_thread())
+                return function(*args, **kwargs)
         finally:
             listening.reset(listening_token)
             allowing.reset(allowing_token)
@@ -81,6 +95,15 @@ def _before(original: Callable[..., Any], prepare: Callable[..., tuple[Any, ...]
 
 def _starting_thread(thread: threading.Thread) -> None:
     _inherited[thread] = listeners(), allowing.get()
+    if any(listener.companion for listener in listeners()):
+        run = _carried(thread.run)
+
+        @hidden
+        def run_once() -> None:
+            del thread.run
+            run()
+
+        thread.run = run_once  # type: ignore[method-assign]
 
 
 def _starting_process(*_: Any, **__: Any) -> None:

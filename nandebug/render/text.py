@@ -6,7 +6,9 @@ import unicodedata
 from collections.abc import Iterator
 
 from nandebug.diagnose import numbers
-from nandebug.diagnose.causes import explain, word
+from nandebug.diagnose.cause import word
+from nandebug.diagnose.causes import explain
+from nandebug.diagnose.training import derivative_of
 from nandebug.diagnose.verdict import Diagnosis, Finding
 from nandebug.graph import Node, Origin, Result, Site
 from nandebug.render.terminal import inert, location, paint, short_path
@@ -23,6 +25,10 @@ _LEFT_AS = {
     "compared": "compared with another computed NaN",
     "unread": "computed",
     "named": "computed",
+    "loss": "passed to backward",
+    "gradients": "about to be applied by the optimizer",
+    "weights": "written",
+    "skipped": "skipped, as every step now is, by the gradient scaler",
 }
 
 
@@ -31,12 +37,13 @@ def help_for(finding: Finding) -> str:
     first, last = finding.chain[0], finding.chain[-1]
     cause, outcome = explain(first), explain(last)
     meant = first.source == "constant" or first.allowed or outcome.slug == "fully_masked_row"
+    meant = meant or "unselected_branch" in (outcome.slug, outcome.root)
     return (outcome if meant else cause).help
 
 
 def headline(finding: Finding) -> str:
     last, result = finding.chain[-1], finding.result
-    summaries = [explain(origin).summary for origin in reversed(finding.chain)]
+    summaries = list(dict.fromkeys(explain(origin).summary for origin in reversed(finding.chain)))
     what = word(last)
     if result is None:
         subject = f"{what} at {location(last.node.site)}"
@@ -102,26 +109,34 @@ class _Text:
     def _origin(self, step: int, origin: Origin) -> Iterator[str]:
         node, site = origin.node, origin.node.site
         verb = {"computed": f"made by {inert(node.op)}", "constant": "written"}.get(origin.source, "came in")
-        title = f"{step}. {word(origin)} {verb} at {location(site)}"
+        if origin.source == "computed" and (name := derivative_of(origin)):
+            verb = f"made by the derivative of {inert(name)}"
+        rank = "" if origin.rank is None else f" on rank {origin.rank}"
+        title = f"{step}. {word(origin)} {verb}{rank} at {location(site)}"
         if origin.key in self._shown:
             yield f"{title}, as above."
             return
         self._shown.add(origin.key)
-        if site and site.function != "<module>":
-            title += f", in {inert(site.function)}"
+        if site and (site.module or site.function != "<module>"):
+            title += f", in module {inert(site.module)}" if site.module else f", in {inert(site.function)}"
+        if site and site.phase == "optimizer" and node.name:
+            title += f", updating {inert(node.name)}"
         if origin.iteration > 1:
-            title += f" (pass {origin.iteration:,} of this {'op' if site and site.library else 'line'})"
+            title += f" (pass {origin.iteration:,} of this line)"
         yield paint(title, self._colour, bold=True)
         if site:
-            yield from self._source(site)
+            yield from self._source(site, with_library=origin.source == "computed")
         cause = explain(origin)
         yield from _wrapped(inert(_extent(origin) + cause.message), "   ", "   ")
+        if origin.sample:
+            batch, position = origin.sample
+            yield f"   That is sample {position} of batch {batch} from the loader, counting from 0."
         if cause.because:
             yield from _wrapped(inert(cause.because), "   ", "   ")
         if origin.inf is None and (run_up := _run_up(origin)):
             yield f"   {run_up}"
 
-    def _source(self, site: Site) -> Iterator[str]:
+    def _source(self, site: Site, with_library: bool) -> Iterator[str]:
         indent = len(site.source) - len(site.source.lstrip())
         start = max(site.start, indent)
         before, span, after = (
@@ -136,7 +151,7 @@ class _Text:
             yield f"       {before}{span}{after}"
         if span:
             yield "       " + " " * _columns(before) + paint("^" * _columns(span), self._colour, fg="red", bold=True)
-        if site.library and site.library.file:
+        if with_library and site.library and site.library.file:
             inside = f"{short_path(site.library.file)}:{site.library.line}, in {inert(site.library.function)}"
             yield paint(f"       inside {inside}", self._colour, dim=True)
             if site.library.source:
@@ -162,7 +177,15 @@ def _extent(origin: Origin) -> str:
         if 1 < size == origin.count
         else f"{origin.count:,} of {size:,} element{'s' * (size != 1)}"
     )
-    return f"{amount}, {'first ' * (origin.count > 1)}at {list(origin.index)}: "
+    which = "among them" if "not_first" in origin.marks else "first at" if origin.count > 1 else "at"
+    if origin.column is not None:
+        column = f" of column {origin.column!r}" if origin.column else ""
+        return f"{origin.count:,} element{'s' * (origin.count != 1)}, {which} row {origin.index[0]}{column}: "
+    library = origin.node.site and origin.node.site.library
+    if library and library.package == "pandas" and len(origin.index) == 2:
+        return f"{amount}: "  # pandas's own layout, whose positions would mislead
+    name = f" of `{origin.node.name}`" if origin.node.op == "input" and origin.node.name else ""
+    return f"{amount}{name}, {which} {list(origin.index)}: "
 
 
 def _run_up(origin: Origin) -> str | None:
@@ -188,17 +211,22 @@ def _spread(finding: Finding) -> str:
         dropped = f" It was dropped by {_dropper(origin)}." if origin.dropped_by else ""
         return f"It reached no result, but strict mode counts every NaN.{dropped}"
     count, complete = _ops_between(origin, result.node)
+    if origin not in result.node.origins:
+        return f"A collective op took it to another rank, where it reached {_value(result)}."
     name = result.node.name and f"`{inert(result.node.name)}`"
     fate = f"{_LEFT_AS[result.how]} at {location(result.site)}"
     if count == 0:
-        text = "No later op handled it." if result.how in ("unread", "named") else f"It was {fate}."
+        unhandled = "The program only tested it." if "tested" in origin.marks else "No later op handled it."
+        text = unhandled if result.how in ("unread", "named", "weights") else f"It was {fate}."
     else:
-        end = f"{name} ({location(result.site)})" if result.how in ("unread", "named") else f"{name}, {fate}"
+        end = f"{name} ({location(result.site)})" if result.how in ("unread", "named", "weights") else f"{name}, {fate}"
         steps = f"{'' if complete else 'at least '}{count:,} more op{'s' * (count != 1)}"
         text = f"It spread through {steps} to {end if name else f'the value {fate}'}."
     if not (result.node.nans or result.node.infs):
         text += " A comparison or a cast on the way turned it into ordinary-looking numbers."
-    if result.node.opaque:
+    if result.how == "skipped":
+        text += " No smaller scale can cure it."
+    if result.node.opaque and len(result.node.origins) > 1:
         through = "code that cannot be seen" if result.node.opaque == "input" else inert(result.node.opaque)
         text += f" Single elements could not be followed through {through}, so all that went into it is blamed."
     return text
@@ -219,18 +247,28 @@ def _ops_between(origin: Origin, end: Node) -> tuple[int, bool]:
 
 def _dropper(origin: Origin) -> str:
     op, site = origin.dropped_by or ("", None)
-    if site and site.library:
+    if (
+        site
+        and site.library
+        and op != "GradScaler"
+        and site.library.entry.isidentifier()
+        and site.library.entry[0] != "_"
+    ):
         op = site.library.entry
     return f"{inert({'getitem': 'indexing', 'setitem': 'assignment'}.get(op, op))} at {location(site)}"
 
 
 def _harmless(origin: Origin) -> str:
     node = origin.node
-    maker = node.site.library.entry if node.site and node.site.library else node.op
+    library = node.site and node.site.library
+    maker = (
+        library.entry if library and library.entry[0] not in "_<" and not (node.site and node.site.module) else node.op
+    )
+    maker = f"the derivative of {name}" if (name := derivative_of(origin)) else maker
     source = {"constant": "written", "input": "in the input"}.get(origin.source, f"from {inert(maker)}")
     if origin.allowed:
         fate = "allowed"
-    elif origin.expected:
+    elif origin.expected and origin.dropped_by and origin.dropped_by[0] == "assert":
         fate = f"expected by the assertion at {location(origin.dropped_by and origin.dropped_by[1])}"
     else:
         fate = f"dropped by {_dropper(origin)}" if origin.dropped_by else "which spoiled no result"

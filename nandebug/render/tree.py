@@ -9,7 +9,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
-from nandebug.graph import Graph, Node
+from nandebug.graph import Graph, Node, Site
 from nandebug.graph.graph import ancestry
 from nandebug.graph.values import Deferred, Sparse
 from nandebug.render.rules import Rule, parse_rules
@@ -117,7 +117,7 @@ class _Line:
 
     def __post_init__(self) -> None:
         self._ids: dict[Node, str] = {}
-        self._where = cache(lambda site: "  " + paint(location(site), self.colour, dim=True))
+        self._where = cache(lambda site: "  " + paint(_described(site), self.colour, dim=True))
         self._inert = cache(inert)
         self._label = cache(
             lambda kind, label: (
@@ -136,7 +136,7 @@ class _Line:
         if self.infs:
             text += self._label("INFS", node.inf_label)
         if self.types:
-            text += f" <{node.dtype.name if node.dtype is not None else 'object'} {node.shape}>"
+            text += f" <{node.dtype.name if node.dtype is not None else 'not numeric'} {node.shape}>"
         if node.name:
             text += f" '{self._inert(node.name)}'"
         if seen:
@@ -164,6 +164,12 @@ class _Line:
                 letters = chr(65 + number % 26) + letters
             return f" [id {letters}]"
         return f" [id {number if self.ids == 'int' else node.id}]" if self.ids else ""
+
+
+def _described(site: Site) -> str:
+    parts = [site.module, site.phase if site.phase != "forward" else None]
+    details = ", ".join(inert(part) for part in parts if part)
+    return f"{location(site)} ({details})" if details else location(site)
 
 
 def _one_line(node: Node) -> str:

@@ -80,6 +80,8 @@ class Arguments:
             elements = Elements(np.asarray(argument), labels.shape, Taint(labels, blames).trimmed())
             self._parts[elements] = [self[item] for item in argument]
             return elements
+        if not isinstance(argument, int | float | complex | list | tuple):
+            raise ValueError  # only NumPy may iterate over it
         elements = elements_of(argument)
         self._label_python_numbers(argument, elements)
         return elements
@@ -133,13 +135,15 @@ class Arguments:
             if not shared and escaped and (where.direct or where.point is place.point):
                 return self._inherited([escaped], kind, "Python's own numbers")
             if place.direct or (numbers.shape and source != "fill"):
-                site, source = unseen.place_number(first) or (site, "constant" if shared else "input")
-                if source == "constant" or (source == "input" and kind == INF and not numbers.shape):
+                site, source = unseen.place_value(first) or (site, "constant" if shared and place.direct else source)
+                placed = self._call.op.name in ops.MOVES or not place.direct
+                if (source == "constant" and placed) or (source == "input" and kind == INF and not numbers.shape):
                     # It is of most use to know where a constant got into an array.
                     site, source = place.site, "constant" if place.direct else "input"
-        if source == "library" and kind == NAN:
-            # As in `if contains_nan(x): return np.nan`.
+        if source in ("library", "fill") and kind == NAN:
+            # As in `if contains_nan(x): return np.nan`. pandas skips NaNs, unless there is nothing else.
             given = [node for node in unseen.given_to_library(site) if node.nans and node not in self._own_nodes()]
+            given = [node for node in given if source == "library" or (node.nans == node.size and not numbers.shape)]
             if given:
                 return self._inherited(given, kind, site.library.entry if site.library else "input")
         if elements.node is None or elements.node.op != "constant" or site is not place.site:
@@ -170,17 +174,8 @@ class Arguments:
         return blame_for(kind, [origin for origin in origins if origin.kind == word] or origins, through)
 
     def log_written(self, recorder: Recorder, node: Node, output: Elements) -> None:
-        """Log the constants that got into the output. An op that only put them in place is their origin."""
         for constant, origin, label in self._written:
-            if origin in constant.origins or not any(origin in (made, made.inf) for made in node.origins):
-                continue
-            constant.origins += (origin,)
-            if node.op in ops.MOVES and constant.site is node.site and output.taint and label in output.taint.blames:
-                chosen = output.taint.labels == label
-                origin.node, origin.index, origin.count = node, tracer.first_position(output, chosen), int(chosen.sum())
-            elif node.op not in ops.MOVES:
-                node.spread = max(node.spread, 1)
-            recorder.log_origin(origin)
+            tracer.log_written(recorder, constant, origin, label, node, output)
 
     def flow(self, shape: tuple[int, ...]) -> Flow:
         call = self._call

@@ -13,6 +13,10 @@ from nandebug.recording.scan import INF, NAN, is_numeric, scan
 def graph_of_array(array: Any, name: str | None, site: Site | None) -> Graph:
     if is_sparse(type(array)):
         array = array if array.format in ("csr", "csc", "coo", "bsr", "dia") else array.tocoo()
+        if not getattr(array, "has_canonical_format", True):
+            array = array.copy()
+            with np.errstate(all="ignore"):
+                array.sum_duplicates()
     elif not isinstance(array, np.ndarray):
         array = np.asarray(array)
     if array.dtype == object and all(isinstance(item, int | float | np.number) for item in array.flat):

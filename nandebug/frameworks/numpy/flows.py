@@ -11,9 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from nandebug.graph.values import Array
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Blame, Taint
-from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, trailing, whole
+from nandebug.recording.blame import Blame, Taint
+from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, selection, trailing, whole
 
 FlowOf = Callable[..., Flow]
 
@@ -235,10 +234,7 @@ def moving(*data: int | str) -> FlowOf:
 
 def where(arguments: Arguments, ndim: int, condition: Any, x: Any, y: Any, /) -> Flow:
     blames: dict[int, Blame] = {}
-    tests, first, other = (np.asarray(arguments.labels(arg, blames)) for arg in (condition, x, y))
-    labels: Array = np.where(condition, first, other)
-    # A garbled test that picks between a NaN and its replacement has done its job.
-    labels = np.where((tests & KIND_BITS == GARBAGE) & (first == 0) & (other == 0), tests, labels)
+    labels = selection(condition, *(arguments.labels(arg, blames) for arg in (condition, x, y)))
     return Flow([], trailing(ndim), moved=Taint(labels, blames), replaces=arguments.data)
 
 

@@ -58,7 +58,7 @@ def make_hook(original: Any, ops: Op | Mapping[Any, Op], like: Any = None) -> Ca
                 result = run(original, args, kwargs) if run else original(*args, **kwargs)
             except BaseException as error:
                 thread.mode = OURS
-                _hide_our_frames(error, 2 if run else 1)
+                hide_our_frames(error, 2 if run else 1)
                 if step and isinstance(error, Exception):
                     step.failed()
                 raise
@@ -82,7 +82,7 @@ def _find_observers() -> tuple[Observer, ...]:
     return observers
 
 
-def _hide_our_frames(error: BaseException, count: int) -> None:
+def hide_our_frames(error: BaseException, count: int) -> None:
     traceback = error.__traceback__
     for _ in range(count):
         traceback = traceback and traceback.tb_next
@@ -118,7 +118,7 @@ def make_iter(original: Any) -> Callable[..., Any]:
         try:
             return original(array)
         except TypeError as error:
-            _hide_our_frames(error, 1)
+            hide_our_frames(error, 1)
             raise
 
     return hook
@@ -134,7 +134,7 @@ def make_resize(original: Any) -> Callable[..., Any]:
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            _hide_our_frames(error, 1)
+            hide_our_frames(error, 1)
             raise
 
     return hook
@@ -158,7 +158,7 @@ def make_number_hook(original: Any, op: Op, like: Any = None) -> Callable[..., A
                         _leaving(arg)
             return original(*args, **kwargs)
         except BaseException as error:
-            _hide_our_frames(error, 1)
+            hide_our_frames(error, 1)
             raise
 
     return hook

@@ -8,24 +8,21 @@ from typing import Any
 import numpy as np
 
 from nandebug.frameworks.numpy.memory import STALE, Entry, Held, Memory, covers, root_of, settle
+from nandebug.frameworks.numpy.tables import locate_in_tables
 from nandebug.frameworks.numpy.unseen import Unseen
 from nandebug.frameworks.numpy.values import ARRAY, SCALAR, SORTS, SPARSE, copy_of, elements_of, plain, shape_of
 from nandebug.graph import Node, Site
 from nandebug.graph.values import Array, Patch
 from nandebug.recording import tracer
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, relabel
+from nandebug.recording.blame import Taint, misfits, relabel
 from nandebug.recording.flow import Elements
 from nandebug.recording.frames import user_frames
 from nandebug.recording.ledger import Ledger
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, number_type, scan
+from nandebug.recording.scan import INF, LAZY_SIZE, NAN, SMALL, is_inexact, is_numeric, number_type, scan
 from nandebug.recording.variables import Variables
 
-# Up to this many elements, a scan or a copy costs less than deciding to do without it.
-SMALL = 4096
-# An op that takes a few rows of a data set must not pay for scanning all of it.
-LAZY_SIZE = 1 << 16
 LAZY_SIZE_WITH_VALUES = 1 << 27
 
 Holder = Entry | Held
@@ -157,6 +154,8 @@ class Inputs:
         if root is not None and root.born is not None and root.state is None:
             allocator, place = root.born
             op = allocator if place.direct else op
+        elif root is not None and root.state is None:
+            root.from_outside = self._recorder.scope == "block"
         node = self.node(op, operands, value, site or (place.site if place else None))
         node.name = next((name for name, other in self.variables() if other is value), None)
         return node
@@ -201,7 +200,11 @@ class Inputs:
             wrong = misfits(labels, kinds)
             elements.taint = Taint(labels, taint.blames).trimmed()
             if wrong.any():
-                elements.node = self.unseen.adopt(value, elements, wrong, holder, None if is_new else node)
+                if is_new and node is not None:
+                    # It is no mere view after all: its memory was written unseen.
+                    self._recorder.retract(node)
+                    node = node.operands[0]
+                elements.node = self.unseen.adopt(value, elements, wrong, holder, node)
                 self._memory.store(holder, array, elements.taint)
                 settle(holder, elements.node, covers(holder, array) and (root.state is None or holder.root is None))
                 if self.place and self.frame and not self.place.direct:
@@ -241,6 +244,9 @@ class Inputs:
         self.examine(fresh, value)
         return fresh.node
 
+    def owns(self, holder: Any) -> bool:
+        return isinstance(holder, Entry | Held)
+
     def overlap(self, first: Holder, second: Holder) -> bool:
         """Of two holders with one root."""
         if first is second or first.root is None or second.root is None:
@@ -248,6 +254,8 @@ class Inputs:
         return first() is not None and second() is not None and np.may_share_memory(plain(first()), plain(second()))
 
     def holders_among(self, objects: Iterable[Any]) -> list[Holder]:
+        objects = list(objects)
+        locate_in_tables(objects, self._memory)
         return self._memory.holders_among(objects)
 
 
@@ -257,9 +265,3 @@ def _same_numbers(kept: Array, array: Array) -> bool:
     ):
         return True
     return np.array_equal(kept, array, equal_nan=is_inexact(array.dtype))
-
-
-def misfits(labels: Array, kinds: Array) -> Array:
-    """The elements whose labels do not say what they are."""
-    said = labels & KIND_BITS
-    return np.asarray((said != kinds) & ((said != GARBAGE) | (kinds != 0)))

@@ -48,7 +48,11 @@ _MASKED_FUNCTIONS = """array masked_invalid masked_where masked_equal masked_gre
 
 def _methods(cls: type, names: Iterable[str]) -> Hooks:
     found = {name: method for name in names if (method := getattr(cls, name, None)) is not None}
-    return {name: hooks.make_hook(method, catalog.method_op(name, method)) for name, method in found.items()}
+    made = {name: hooks.make_hook(method, catalog.method_op(name, method)) for name, method in found.items()}
+    for name, hook in made.items():
+        # Where pickle looks for it.
+        hook.__module__, hook.__qualname__ = cls.__module__, f"{cls.__qualname__}.{name}"
+    return made
 
 
 def _own(cls: type, names: Iterable[str]) -> Hooks:

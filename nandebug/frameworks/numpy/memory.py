@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nandebug.frameworks.numpy.shadow import Shadow, lines_up
+from nandebug.frameworks.numpy.shadow import ArrayShadow, lines_up
 from nandebug.frameworks.numpy.values import SORTS, SPARSE, plain
-from nandebug.graph import Node
+from nandebug.graph import Node, Origin
 from nandebug.graph.values import Array
 from nandebug.recording.blame import Blame, Taint
 from nandebug.recording.places import Place
@@ -26,7 +26,7 @@ class Entry(weakref.ref[Any]):
     A root is the array that owns a block of memory. `node` holds while `basis` is the root's `state`.
     """
 
-    __slots__ = ("basis", "born", "node", "root", "shadow", "state")
+    __slots__ = ("basis", "born", "from_outside", "node", "root", "shadow", "state")
 
     if TYPE_CHECKING:
 
@@ -37,7 +37,8 @@ class Entry(weakref.ref[Any]):
     basis: Node | None
     # Of a root only:
     state: Node | None  # the latest node for the whole block, where there is one
-    shadow: Shadow | None
+    shadow: ArrayShadow | None
+    from_outside: bool  # it is older than the recording
     born: tuple[str, Place] | None  # allocated by `empty` or `zeros`, for anyone to fill
 
 
@@ -83,6 +84,8 @@ class Memory:
         self.arrays: dict[int, Entry] = {}
         self.scalars: dict[int, Held] = {}
         self._array_limit = self._scalar_limit = _MIN_SWEEP
+        self.awaiting_table: set[Origin] = set()  # made in pandas, whose positions are not the user's
+        self.tables_seen_to = -1  # a node id
         self._shadowed: list[Entry] = []
         self._shadow_allowance = _MIN_SHADOW_SWEEP_BYTES
 
@@ -93,7 +96,7 @@ class Memory:
     def new_root(self, array: Any, node: Node | None) -> Entry:
         entry = self.arrays[id(array)] = Entry(array)
         entry.root = entry.shadow = entry.born = None
-        entry.state = node
+        entry.state, entry.from_outside = node, False
         if node is None:
             entry.basis = STALE
         else:
@@ -143,6 +146,10 @@ class Memory:
                 return
             root.shadow = self._new_shadow(root)
         root.shadow.store(array, taint, positions)
+        for origin in (origin for blame in taint.blames.values() for origin in blame.origins) if taint else ():
+            library = origin.node.site and origin.node.site.library
+            if library and library.package == "pandas" and origin.node.id > self.tables_seen_to:
+                self.awaiting_table.add(origin)
         if not root.shadow.blames:
             root.shadow = None
 
@@ -156,15 +163,22 @@ class Memory:
                 found.append(self.scalars.get(id(item)))
         return [holder for holder in found if holder is not None]
 
+    def bad_arrays(self) -> list[Array]:
+        entries = self.arrays.values() if self._shadowed else ()
+        return [e() for e in entries if e.basis is not STALE and e.node.origins and type(e()) is np.ndarray]
+
     def forget(self, array: Any) -> None:
-        if self.find(array):
-            del self.arrays[id(array)]
+        del self.arrays[id(array)]
+        if weakref.getweakrefcount(array):
+            # Views that have gone may still name it as their root.
+            self._sweep_arrays()
+            self._shadowed = [entry for entry in self._shadowed if entry() is not array]
 
     def _sweep_arrays(self) -> None:
         self.arrays = {key: entry for key, entry in self.arrays.items() if entry() is not None}
         self._array_limit = 2 * len(self.arrays) + _MIN_SWEEP
 
-    def _new_shadow(self, root: Entry) -> Shadow:
+    def _new_shadow(self, root: Entry) -> ArrayShadow:
         if self._shadow_allowance < 0:
             for entry in self._shadowed:
                 if entry() is None:
@@ -172,7 +186,7 @@ class Memory:
             self._shadowed = list({id(entry): entry for entry in self._shadowed if entry.shadow}.values())
             live = sum(entry.shadow.nbytes + 4096 for entry in self._shadowed if entry.shadow)
             self._shadow_allowance = live + _MIN_SHADOW_SWEEP_BYTES
-        shadow = Shadow(plain(root()))
+        shadow = ArrayShadow(plain(root()))
         self._shadow_allowance -= shadow.nbytes + 4096
         self._shadowed.append(root)
         return shadow

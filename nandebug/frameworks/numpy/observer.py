@@ -3,6 +3,7 @@
 import cmath
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -11,22 +12,23 @@ import numpy as np
 
 from nandebug.frameworks.numpy.arguments import Arguments, Escaped, Saved
 from nandebug.frameworks.numpy.calls import Action, Call
-from nandebug.frameworks.numpy.inputs import SMALL, Holder, Inputs, misfits
+from nandebug.frameworks.numpy.inputs import Holder, Inputs
 from nandebug.frameworks.numpy.masked import with_masked_labels
 from nandebug.frameworks.numpy.memory import Entry, Memory, covers, settle
 from nandebug.frameworks.numpy.shortcut import Shortcut
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SORTS, SPARSE, elements_of, plain
 from nandebug.graph import Node, ops
 from nandebug.recording import tracer
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, misfits
 from nandebug.recording.flow import Elements, Flow, trailing
 from nandebug.recording.ledger import Ledger, made_in
 from nandebug.recording.placement import left_by_block
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, NAN, UNMEASURED, scan
+from nandebug.recording.scan import INF, NAN, SMALL, UNMEASURED, scan
 
 _MANY = 64
+_LIMITS = {RecursionError: "too near the recursion limit to record", MemoryError: "too large to trace in this memory"}
 _NOTHING_SAVED: Saved = {}
 
 
@@ -40,6 +42,8 @@ class Observer:
         self.ledger = self.inputs.ledger = Ledger(recorder, self.inputs)
         self.shortcut = None if recorder.keeps_values else Shortcut(recorder, self.memory, self.inputs)
         self.escaped: Escaped = {}
+        self.updated: dict[int, Entry] = {}
+        self.companion: Any = None  # the torch half of the recording, once torch is imported
         self.after_op: Callable[[], None] | None = None
 
     def arrive(self, place: Place | None, frame: FrameType | None) -> None:
@@ -72,7 +76,8 @@ class Observer:
         if self.escaped and call.op.name in ops.TESTS and NAN in self.escaped and float in map(type, call.values):
             # `math.isnan` of what `tolist` gave: the missing value is being tested, and so skipped.
             for origin in self.escaped[NAN][0].origins:
-                origin.expected |= origin.source in ("input", "fill", "constant")
+                if origin.source in ("input", "fill", "constant"):
+                    origin.expected, origin.dropped_by = True, (call.op.name, call.place.site)
         self.add(call, holders, result)
 
     def add(self, call: Call, holders: list[Holder], result: Any) -> None:
@@ -111,7 +116,7 @@ class Observer:
             elif elements.values.size <= SMALL or not self._shares_known_memory(value):
                 self.measure(node, elements)
             if node.dtype is None and elements.values.dtype == object:
-                self._note_escape(holders, call.place)
+                self._note_escape(operands, call.place)
             if call.op.name not in ops.TESTS:
                 tracer.note_drops(node, operands)
             self._place(call, holders, node, value, elements)
@@ -244,17 +249,34 @@ class Observer:
             if SORTS[type(value)] is not FLOAT or holder.node.origins:
                 self.ledger.left(holder, call.op.how, call.place, call.frame)
             if holder.node.origins and call.op.how == "number":
-                self._note_escape([holder], call.place)
-                if is_number and holder.node.size == 1 and (taint := self.inputs.examine(holder, value).taint):
-                    number = self.memory.hold(result, holder.node, taint.only)
-                    if not call.place.direct:
-                        self.ledger.made(number, call.place, call.frame)  # as in `return float(score)`
+                self.escape(holder.node, result, self.inputs.examine(holder, value).taint, call.place)
 
-    def _note_escape(self, holders: Sequence[Holder], place: Place) -> None:
-        for holder in holders:
-            for kind, count in ((NAN, holder.node.nans), (INF, holder.node.infs)):
-                if count and holder.node.origins:
-                    self.escaped[kind] = holder.node, place
+    def escape(self, node: Node, number: Any, taint: Taint | None, place: Place) -> None:
+        """A bad value became Python's own numbers."""
+        self._note_escape([node], place)
+        if SORTS[type(number)] is FLOAT and node.size == 1 and taint:
+            held = self.memory.hold(number, node, taint.only)
+            if not place.direct:
+                self.ledger.made(held, place, self.inputs.frame)  # as in `return float(score)`
+
+    def bring_in(self, op: str, operand: Node, array: Any, taint: Taint | None, place: Place) -> None:
+        """An array that another framework made from one of its values."""
+        node, elements = self.inputs.node(op, (operand,), array, place.site), elements_of(array)
+        self.recorder.count_op(place.site, node.operands)
+        tracer.trace(self.recorder, node, elements, Flow([], trailing(array.ndim), moved=taint), "input", garbles=False)
+        entry = self.memory.entry_for(array)
+        self.memory.store(entry, array, elements.taint)
+        settle(entry, node, covers(entry, array))
+        self.ledger.made(entry, place, self.inputs.frame)
+
+    def in_this_thread(self) -> AbstractContextManager[None]:
+        return self.companion.in_this_thread() if self.companion else nullcontext()
+
+    def _note_escape(self, nodes: Sequence[Node], place: Place) -> None:
+        for node in nodes:
+            for kind, count in ((NAN, node.nans), (INF, node.infs)):
+                if count and node.origins:
+                    self.escaped[kind] = node, place
 
     def failed(self, call: Call) -> None:
         """The call raised. If that ends the program, its arguments are results."""
@@ -269,6 +291,8 @@ class Observer:
     def name(self, value: Any, name: str, place: Place | None, frame: FrameType) -> None:
         self.arrive(place, frame)
         site = self.inputs.site
+        if self.companion and self.companion.name(value, name, place):
+            return
         if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE) and not isinstance(value, np.integer):
             holder = self.inputs.holder(value)
             self.inputs.examine(holder, value)
@@ -296,8 +320,9 @@ class Observer:
 
     def forget(self, array: Any) -> None:
         """NumPy will not resize an array that anything refers to, even weakly."""
-        if entry := self.memory.find(array):
-            self.ledger.consume([entry])
+        if self.memory.find(array):
+            self.ledger.consume([self.memory.arrays[id(array)]])
+            self.updated = {key: entry for key, entry in self.updated.items() if entry() is not array}
             self.memory.forget(array)
 
     def close(self, frame: FrameType | None, error: BaseException | None, kept: Any = ()) -> None:
@@ -309,11 +334,22 @@ class Observer:
                     holder.node.name = name
                     self.recorder.ops += 1
                     self.ledger.left_behind(holder.node)
-                self._name_after(holder or self.memory.scalars.get(id(value)) or self.memory.find(value), name)
-            self.ledger.raised(error.__traceback__ if isinstance(error, Exception) else None)
+                known = self.memory.scalars.get(id(value)) or self.memory.find(value)
+                tensors = self.companion.holders_among([value]) if self.companion else []
+                self._name_after(holder or known or next(iter(tensors), None), name)
+            self._check_updated()
+            self.ledger.raised(error)
             self.ledger.close(frame, kept)
         except Exception as fault:
             self.fault(fault)
+
+    def _check_updated(self) -> None:
+        """Arrays from outside the block that it stepped in place are its weights, whatever read them since."""
+        for entry in self.updated.values():
+            if entry() is not None:
+                node = self.inputs.rescan(entry, self.inputs.frame)
+                if node.mixed or any(origin.source == "computed" for origin in node.origins):
+                    self.ledger.result(node, "weights", node.site, when=node.id)
 
     def _name_after(self, holder: Holder | None, variable: str) -> None:
         """`loss = step(batch)` names the value, whatever `step` called it."""
@@ -326,12 +362,14 @@ class Observer:
         while traceback and traceback.tb_next:
             traceback = traceback.tb_next
         where = f"{Path(traceback.tb_frame.f_code.co_filename).name}:{traceback.tb_lineno}" if traceback else "?"
-        self.recorder.unchecked[f"some ops, after a fault in nandebug ({type(error).__name__} at {where})"] = True
+        why = f"after a fault in nandebug ({type(error).__name__} at {where})"
+        self.recorder.unchecked[f"some ops, {_LIMITS.get(type(error), why)}"] = True
 
     def release(self) -> None:
         """Let go of every weak reference to the program's arrays."""
         self.closed = True
         self.memory.clear()
+        self.updated.clear()
         self.ledger.reset()
         self.inputs.frame = None
         self.recorder.passes.clear()

@@ -1,13 +1,11 @@
-"""Labels for a block of memory that holds bad elements, so that every view of it sees the same ones."""
+"""Where the labels of an array's elements lie in the shadow of its memory."""
 
-from collections import Counter
-
-import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nandebug.graph.values import Array
-from nandebug.recording.blame import KIND_BITS, Blame, Taint
+from nandebug.recording.blame import Taint
 from nandebug.recording.scan import is_inexact, is_numeric
+from nandebug.recording.shadow import Shadow
 
 
 def _unit(root: Array) -> int:
@@ -27,58 +25,15 @@ def lines_up(view: Array, root: Array) -> bool:
     return is_inexact(view.dtype) and not is_inexact(root.dtype) and _unit(root) == 1
 
 
-def _tally(labels: Array) -> dict[int, int]:
-    bad = labels[labels != 0]
-    if not bad.size:
-        return {}
-    if bad.min() == bad.max():
-        return {int(bad[0]): bad.size}
-    found, counts = np.unique(bad, return_counts=True)
-    return dict(zip(found.tolist(), counts.tolist(), strict=True))
-
-
-class Shadow:
+class ArrayShadow(Shadow):
     def __init__(self, root: Array) -> None:
         self._start, end = byte_bounds(root)
         self._unit = _unit(root)
-        self._labels = np.zeros(-(-(end - self._start) // self._unit), np.int32)
-        self._counts: Counter[int] = Counter()
-        self.blames: dict[int, Blame] = {}
-        self.by_kind = [0] * (KIND_BITS + 1)
-        self.nbytes = self._labels.nbytes
+        super().__init__(-(-(end - self._start) // self._unit))
 
     def view(self, array: Array) -> Array:
-        """The labels of a view of this memory, in its shape."""
-        if not array.size:
-            return np.zeros(array.shape, np.int32)
-        offset = (array.__array_interface__["data"][0] - self._start) // self._unit * 4
-        strides = tuple([stride // self._unit * 4 for stride in array.strides])
-        return np.ndarray(array.shape, np.int32, self._labels, offset, strides)
+        offset = (array.__array_interface__["data"][0] - self._start) // self._unit
+        return self.strided(offset, array.shape, [stride // self._unit for stride in array.strides])
 
     def store(self, array: Array, taint: Taint | None, positions: Array | None = None) -> None:
-        """Takes time for the elements written, not for the whole block. `positions` are row-major, and distinct."""
-        view = self.view(array)
-        labels = np.zeros((), np.int32) if taint is None else taint.labels
-        if positions is not None:
-            before = _tally(view.flat[positions])
-            view.flat[positions] = labels
-            after = _tally(labels)
-        elif array.flags.writeable and 0 not in array.strides:
-            before = _tally(view) if self._counts else {}
-            view[...] = labels
-            after = _tally(labels)
-        else:
-            # Its elements may overlap, as in a broadcast or a sliding window.
-            before = dict(self._counts)
-            view[...] = labels
-            after = _tally(self._labels)
-        for label, count in after.items():
-            self._counts[label] += count
-            self.by_kind[label & KIND_BITS] += count
-            if taint is not None and label in taint.blames:
-                self.blames[label] = taint.blames[label]
-        for label, count in before.items():
-            self._counts[label] -= count
-            self.by_kind[label & KIND_BITS] -= count
-            if self._counts[label] <= 0:
-                del self._counts[label], self.blames[label]
+        self.write(self.view(array), taint, positions, overlaps=0 in array.strides or not array.flags.writeable)

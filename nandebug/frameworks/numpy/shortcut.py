@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from nandebug.frameworks.numpy.calls import Action, Op
-from nandebug.frameworks.numpy.inputs import SMALL, Inputs
+from nandebug.frameworks.numpy.inputs import Inputs
 from nandebug.frameworks.numpy.memory import Entry, Memory
 from nandebug.graph import Node, Site
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import SCANNERS, UNMEASURED
+from nandebug.recording.scan import SCANNERS, SMALL, UNMEASURED
 
 _ndarray, _float64, _bool = np.ndarray, np.float64, np.bool_
 _getitem, _asarray = np.ndarray.__getitem__, np.asarray

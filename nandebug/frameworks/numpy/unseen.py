@@ -13,9 +13,9 @@ from nandebug.graph.node import Source
 from nandebug.graph.values import Array
 from nandebug.recording import tracer
 from nandebug.recording.blame import Taint
-from nandebug.recording.flow import Elements, opaque
-from nandebug.recording.placement import Producer, find_producer
-from nandebug.recording.places import Place, writes_non_finite
+from nandebug.recording.flow import Elements
+from nandebug.recording.placement import Producer, calls_back, find_producer
+from nandebug.recording.places import Place, callee_of, writes_non_finite
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import is_inexact, scan
 from nandebug.recording.variables import contents
@@ -49,19 +49,9 @@ class Unseen:
             read.append(before)  # its bad elements may have moved, as in a shuffle
         node = inputs.input(value, tuple(dict.fromkeys([*([before] if before else []), *read])), root, site)
         node.op = "input"
-        hidden = elements.hidden
-        if wrong is not None:
-            elements.hidden = ~wrong if hidden is None else hidden | ~wrong
-        flow = opaque(tracer.summary_of(read), len(elements.shape))
-        taint = tracer.Trace(self._recorder, node, elements, flow).run(source, garbles=False)
-        elements.hidden = hidden
-        if fitting is not None:
-            if overwritten:
-                _narrow_to_survivors(fitting, elements, node)
-            labels, blames = (taint.labels, taint.blames) if taint else (0, {})
-            taint = Taint(np.asarray(fitting.labels + labels), fitting.blames | blames)
-        elements.taint = taint
-        tracer.describe(node, elements, tracer.visible_kinds(elements))
+        if fitting is not None and overwritten:
+            _narrow_to_survivors(fitting, elements, node)
+        tracer.trace_unexplained(self._recorder, node, elements, wrong, fitting, read, source)
         return node
 
     def adopt_at(self, value: Any, find: Callable[[], Producer]) -> Held | None:
@@ -80,13 +70,16 @@ class Unseen:
             return None
         producer = find()
         node = self._inputs.node("input", tuple(self._read_by(producer, producer.site, entry)), value, producer.site)
-        flow = opaque(tracer.summary_of(node.operands), len(elements.shape))
-        tracer.trace(self._recorder, node, elements, flow, self._source_at(producer, ran=True), garbles=False)
+        source = self._source_at(producer, ran=True)
+        tracer.trace_unexplained(self._recorder, node, elements, None, None, node.operands, source)
         return Held(value, node)
 
-    def place_number(self, number: Any) -> tuple[Site, Source] | None:
-        """The line that made one of Python's own numbers, if a variable leads to it."""
-        producer = self._find(lambda other: other is number, changed=False)
+    def place_value(self, value: Any) -> tuple[Site, Source] | None:
+        """The line that made this very object, if a variable leads to it."""
+        # A table holds `np.nan` itself among its settings.
+        producer = self._find(
+            lambda root: any(other is value for other in contents([root], tables=False)), changed=False
+        )
         if producer is None or not producer.site.source[producer.site.start : producer.site.end].strip("[]{}()"):
             return None  # or an empty list, filled later
         return producer.site, self._source_at(producer, ran=False)
@@ -109,7 +102,7 @@ class Unseen:
             return other is value or (is_array and root_of(other) is owner)
 
         changed = bool(born) or (before is not None and before.nans is not None)
-        producer = self._find(matches, changed)
+        producer = self._find(lambda holder: any(map(matches, contents([holder]))), changed)
         if producer is not None:
             return producer, self._source_at(producer, ran=changed)
         if born and born[0] != "zeros":
@@ -144,9 +137,11 @@ class Unseen:
 
     def given_to_library(self, site: Site, last_line: int | None = None) -> list[Node]:
         """A library's own bounds and markers say nothing of what its compiled part computed, so they are left out."""
+        lines = site.file, site.line, last_line or site.line
+        returned = self._inputs.ledger.made_under(*lines) if calls_back(site.file, site.line) else []
         return [
             node
-            for node in self._inputs.ledger.reads_at(site.file, site.line, last_line or site.line)
+            for node in (*self._inputs.ledger.reads_at(*lines), *returned)
             if any(o.source in ("computed", "input") or not _on_line(o.node.site, site) for o in node.origins)
         ]
 
@@ -154,9 +149,11 @@ class Unseen:
 def written_by(place: Place) -> Source:
     """What a NaN or Inf is that this call wrote, and did not compute."""
     library = place.site.library
+    if _LOADS.search(callee_of(place.site) or ""):
+        return "input"
     if place.writes_non_finite:
         return "constant"
-    if library is None or _LOADS.search(library.entry):
+    if library is None:
         return "input"
     return "fill" if library.package in _MARKS_MISSING else "library"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nandebug.graph.values import Array, Sparse
 from nandebug.recording.flow import Elements
-from nandebug.recording.scan import SCANNERS
+from nandebug.recording.scan import SCANNERS, without_repeats
 
 _view = np.ndarray.view
 _ARRAY_PROTOCOLS = ("__array_ufunc__", "__array_function__", "__array__", "__array_interface__")
@@ -53,6 +53,11 @@ class _Sorts(dict[type, Sort]):
             return FOREIGN if any(base.__name__.startswith(("lil_", "dok_")) for base in cls.__mro__) else SPARSE
         if cls.__name__ in ("Series", "DataFrame") and str(cls.__module__).startswith("pandas"):
             return TABLE
+        # Reading such an index or list a second time would run the program's code a second time.
+        own = [vars(base) for base in cls.__mro__ if base.__module__ != "builtins"]
+        hooks = ("__iter__", "__getitem__") if issubclass(cls, list | tuple) else ("__index__",)
+        if any(name in attributes for attributes in own for name in hooks):
+            return FOREIGN
         return FOREIGN if any(name in vars(base) for base in cls.__mro__ for name in _ARRAY_PROTOCOLS) else OTHER
 
 
@@ -115,7 +120,9 @@ def copy_of(value: Any) -> Any:
         elements = elements_of(value)
         stored = slice(None) if elements.hidden is None else ~elements.hidden.ravel()
         return Sparse(elements.shape, coordinates(value)[:, stored], value.data.flatten()[stored])
-    copy = np.array(plain(value), order="C")
+    array = plain(value)
+    copy = np.array(without_repeats(array), order="C")
+    copy = copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
     copy.flags.writeable = False
     if not isinstance(value, np.ndarray):
         return copy[()]

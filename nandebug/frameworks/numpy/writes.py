@@ -10,7 +10,7 @@ import numpy as np
 
 from nandebug.frameworks.numpy.arguments import Arguments
 from nandebug.frameworks.numpy.calls import Action, Call
-from nandebug.frameworks.numpy.inputs import SMALL, Holder
+from nandebug.frameworks.numpy.inputs import Holder
 from nandebug.frameworks.numpy.memory import Entry, covers, settle
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.values import ARRAY, SORTS, elements_of, plain
@@ -20,20 +20,8 @@ from nandebug.recording import tracer
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
 from nandebug.recording.flow import Elements, Flow, Term, elementwise, trailing
 from nandebug.recording.places import Place
-from nandebug.recording.scan import INF, NAN, is_inexact, is_numeric, number_type, scan
+from nandebug.recording.scan import INF, NAN, SMALL, is_inexact, is_numeric, number_type, scan
 
-# How these go wrong can be told without the numbers that they overwrote, so those need no copy.
-_SELF_EVIDENT = {
-    "add",
-    "subtract",
-    "multiply",
-    "maximum",
-    "minimum",
-    "negative",
-    "clip",
-    "sort",
-    "partition",
-} | ops.MOVES
 _getitem, _copy = np.ndarray.__getitem__, np.ndarray.copy
 
 
@@ -218,13 +206,15 @@ class Write:
 
 def before_overwrite(op: str, array: Array) -> Array | None:
     """A copy, or None if it is enough to know that the array was finite."""
-    return _copy(array) if array.size <= SMALL or op not in _SELF_EVIDENT or scan(array) is None else None
+    return _copy(array) if array.size <= SMALL or op not in ops.SELF_EVIDENT or scan(array) is None else None
 
 
 def commit(observer: Observer, entry: Entry, target: Any, node: Node, place: Place, frame: FrameType) -> None:
     """Make `node` the target's node. A write through a view also gives the whole block a new one."""
     root, array = entry.root or entry, plain(target)
     whole = covers(entry, array)
+    if node.origins and node.op in ("add", "subtract") and root.from_outside and len(observer.updated) < 1000:
+        observer.updated[id(root)] = root
     if not whole:
         owner, before = root(), root.state
         update = observer.recorder.add(

@@ -12,11 +12,12 @@ from nandebug.frameworks.numpy.modes import unrecorded
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.steps import guarded
 from nandebug.graph import Graph, Origin, Result
+from nandebug.imports import AfterImport
 from nandebug.recording import workers
 from nandebug.recording.assemble import assemble
 from nandebug.recording.frames import point_of
 from nandebug.recording.places import place_of
-from nandebug.recording.recorder import Recorder
+from nandebug.recording.recorder import Recorder, Scope
 
 
 class _SoFar:
@@ -28,6 +29,7 @@ class _SoFar:
 
     def __call__(self) -> Graph:
         with self._observer.lock:
+            _settle(self._observer)
             recorder, results = self._observer.recorder, self._observer.ledger.results()
             state = recorder.next_id, recorder.ops, len(results)
             if self._latest is None or self._latest[0] != state:
@@ -36,25 +38,21 @@ class _SoFar:
 
 
 class Session:
-    """`everywhere`: record every thread, and not only the block's own work.
-
-    `on_event` hears of each op's first origin, and of each new bad result, as the program runs.
-    """
+    """A block records its own work. A test or a program records every thread."""
 
     def __init__(
         self,
         *,
         keep_values: bool = False,
         keep_history: bool = False,
-        everywhere: bool = False,
-        on_event: Callable[[Origin | Result], None] | None = None,
+        scope: Scope = "block",
     ) -> None:
-        self._recorder = Recorder(keep_values, keep_history, on_event)
+        self._recorder = Recorder(keep_values, keep_history, scope)
         self._observer = Observer(self._recorder)
-        self._everywhere = everywhere
         self.graph = Graph()
         # Ctrl-C can fall on the first instruction of `__exit__`, where no `try` can catch it.
-        self._backstop = weakref.finalize(self, _detach, self._observer)
+        self._undo: list[Callable[[], None]] = []
+        self._backstop = weakref.finalize(self, _detach, self._observer, self._undo)
 
     @property
     def is_plainly_clean(self) -> bool:
@@ -68,8 +66,9 @@ class Session:
             with unrecorded():
                 install.add_listener(observer)
             workers.listening.set((*workers.listeners(), observer))
-            if self._everywhere:
+            if self._recorder.scope != "block":
                 workers.everywhere.append(observer)
+            self._undo.append(AfterImport("torch", partial(_add_torch, observer)).cancel)
         except BaseException:
             self._detach()
             raise
@@ -78,6 +77,10 @@ class Session:
         """Without the values that a later op may yet handle."""
         with self._observer.lock:
             return assemble(self._recorder, self._observer.ledger.results(unread=False))
+
+    def listen(self, on_event: Callable[[Origin | Result], None]) -> None:
+        """It hears of each op's first origin, and of each bad result, as the program runs."""
+        self._recorder.on_event = on_event
 
     def after_this_op(self, action: Callable[[], None]) -> None:
         """For `on_event`, which is called in the middle of one. `action` may raise into the program."""
@@ -91,6 +94,7 @@ class Session:
     def forget_results(self) -> None:
         """What ran so far only set the scene: it counts if it flows into a later result."""
         with self._observer.lock:
+            _settle(self._observer)
             self._observer.ledger.reset()
             self._recorder.ops = 0
 
@@ -99,8 +103,9 @@ class Session:
         observer = self._observer
         try:
             with observer.lock, unrecorded():
+                self._recorder.on_event = observer.after_op = None
+                _settle(observer, frame, ended=True)
                 observer.closed = True
-                self._recorder.on_event = None
                 observer.close(frame, error, kept)
                 # Put together when first looked at, which a clean step under `watch` never is.
                 self.graph.follow(partial(assemble, self._recorder, observer.ledger.results()), final=True)
@@ -109,13 +114,33 @@ class Session:
         return self.graph
 
     def _detach(self) -> None:
-        _detach(self._observer)
+        _detach(self._observer, self._undo)
         self._backstop.detach()
 
 
-def _detach(observer: Observer) -> None:
+def _add_torch(observer: Observer, _: object) -> None:
+    def attach() -> None:
+        from nandebug.frameworks.torch.install import Companion
+
+        Companion(observer).attach()
+
+    with unrecorded():
+        guarded(observer, attach)
+
+
+def _settle(observer: Observer, frame: FrameType | None = None, *, ended: bool = False) -> None:
+    """Ops on an accelerator wait to be traced."""
+    if observer.companion:
+        guarded(observer, observer.companion.settle, frame, ended)
+
+
+def _detach(observer: Observer, undo: list[Callable[[], None]]) -> None:
     try:
         observer.release()
+        for step in undo:
+            step()
+        if observer.companion:
+            observer.companion.detach()
         with contextlib.suppress(ValueError):
             workers.everywhere.remove(observer)
         workers.listening.set(workers.listeners())

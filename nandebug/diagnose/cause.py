@@ -1,0 +1,51 @@
+"""A cause, and the words and tests that the rules for causes share."""
+
+from dataclasses import dataclass
+
+from nandebug.diagnose import numbers
+from nandebug.diagnose.fixes import FIXES
+from nandebug.graph import Origin
+
+SIGNS = {"add": "+", "subtract": "-", "multiply": "×", "divide": "/", "floor_divide": "//", "remainder": "%"}
+SIGNS |= {"power": "**", "float_power": "**"}
+
+
+@dataclass(frozen=True)
+class Cause:
+    slug: str
+    summary: str  # a few words, for a headline
+    message: str  # the facts
+    root: str | None = None  # the slug of what lies one step further back
+    because: str | None = None  # and that, in words
+    fix: str | None = None  # a key of `FIXES`, where it is not the slug
+
+    @property
+    def help(self) -> str:
+        return FIXES[self.fix or self.root or self.slug]
+
+
+def word(origin: Origin) -> str:
+    return "NaN" if origin.kind == "nan" else "-Inf" if origin.negative else "Inf"
+
+
+def expression(origin: Origin) -> str:
+    """The op with the numbers of the origin's first element."""
+    op, values = origin.node.op, [numbers.value_of(item) for item in origin.evidence]
+    if any(item.count != 1 for item in origin.evidence):
+        return f"{op} of {' with '.join(dict.fromkeys(values))}"
+    values *= 2 if op in SIGNS and len(values) == 1 else 1  # as in `x / x`
+    if op in SIGNS and len(values) == 2:
+        left, right = (
+            f"({value})" if value[0] == "-" and (i or "pow" in op) else value for i, value in enumerate(values)
+        )
+        return f"{left} {SIGNS[op]} {right}"
+    return f"{op}({', '.join(values)})" if values else op
+
+
+def has(origin: Origin, trait: str, position: int | slice = slice(None)) -> bool:
+    items = origin.evidence[position] if isinstance(position, slice) else origin.evidence[position:][:1]
+    return any(trait in item.traits for item in items)
+
+
+def from_inf(origin: Origin) -> bool:
+    return origin.inf is not None or has(origin, "+inf") or has(origin, "-inf")

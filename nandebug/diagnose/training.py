@@ -1,0 +1,101 @@
+"""Causes that only training has. They are read from the op's phase and derivative, whatever its framework."""
+
+import re
+
+from nandebug.diagnose.cause import Cause, expression, from_inf, has, word
+from nandebug.graph import Node, Origin, ops
+
+_SELECTORS = ("where", "masked_fill")
+# By the name of a derivative, where it has no finite value.
+_SINGULAR = {
+    "sqrt": "at 0",
+    "rsqrt": "at 0",
+    "log": "at 0",
+    "norm": "at 0",
+    "std": "where the values are all equal",
+    "pow": "at 0, for an exponent below 1",
+    "acos": "at -1 and 1",
+    "asin": "at -1 and 1",
+    "atanh": "at -1 and 1",
+    "acosh": "at 1",
+    "atan2": "where both arguments are 0, or so small that their squares underflow",
+    "eigh": "where two eigenvalues are equal",
+    "eig": "where two eigenvalues are equal",
+    "svd": "where two singular values are equal",
+}
+
+
+def derivative_of(origin: Origin) -> str | None:
+    """`LinalgVectorNormBackward0` is the derivative of `norm`."""
+    name = origin.node.site and origin.node.site.derivative
+    if not name:
+        return None
+    name = re.sub(r"Backward\d*$|^Linalg|^.*::", "", name).removeprefix("Vector")
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower() or None
+
+
+def training_cause(origin: Origin) -> Cause | None:
+    node, site = origin.node, origin.node.site
+    if site is None:
+        return None
+    if site.phase == "backward":
+        return _unselected_branch(origin) or _singular_derivative(origin)
+    narrow = node.dtype is not None and node.dtype.name == "float16"
+    divides = (node.op in ops.DIVISIONS and has(origin, "all_zero", -1)) or node.op.startswith("fused_ada")
+    if site.phase == "optimizer" and narrow and divides and not from_inf(origin):
+        message = "the optimizer divided by 0: in float16 its eps rounds to 0, and so does a small gradient's square."
+        return Cause("optimizer_eps_underflow", "the optimizer's eps is 0 in float16", message)
+    if site.library and "clip_grad" in site.library.file and origin.kind == "nan" and from_inf(origin):
+        message = "the total norm is Inf, so every gradient was scaled by 0, and 0 × Inf has no value."
+        return Cause("clipped_inf_gradient", "an infinite gradient was clipped", message)
+    if node.op in ("nll_loss", "cross_entropy_loss") and origin.kind == "nan" and not from_inf(origin):
+        message = "every target is ignored or has weight 0, so the mean loss is 0 / 0."
+        return Cause("all_targets_ignored", "all targets are ignored", message)
+    if "ctc_loss" in node.op and origin.kind == "inf":
+        message = "an input is too short for its target, so no alignment exists and the loss is infinite."
+        return Cause("impossible_alignment", "a CTC input is too short for its target", message)
+    return None
+
+
+def _unselected_branch(origin: Origin) -> Cause | None:
+    """The incoming gradient is the 0 that `where` gives to the branch which it did not pick."""
+    if origin.kind != "nan" or not has(origin, "all_zero", 0) or origin.node.cut or not origin.node.operands:
+        return None
+    selector = _selector_behind(origin.node.operands[0])
+    if selector is None or selector.site is None:
+        return None
+    message = (
+        f"{expression(origin)}. The {selector.op} at line {selector.site.line} did not pick this element, but its "
+        "derivative is still computed, and a gradient of 0 does not cancel an infinite one."
+    )
+    return Cause("unselected_branch", f"the unselected branch of {selector.op} has no finite derivative", message)
+
+
+def _selector_behind(node: Node) -> Node | None:
+    for _ in range(5):
+        if node.site is None or node.site.phase != "backward":
+            break
+        if node.op in _SELECTORS and (node.site.derivative or "").startswith(("Where", "MaskedFill")):
+            return node
+        if node.cut or not node.operands or node.op not in ops.MOVES | ops.PRODUCTS | {"divide", "negative"}:
+            break
+        node = node.operands[0]
+    return None
+
+
+def _singular_derivative(origin: Origin) -> Cause | None:
+    name = derivative_of(origin)
+    if name not in _SINGULAR or (from_inf(origin) and not _same_derivative(origin)):
+        return None
+    if has(origin, "huge") and not has(origin, "all_zero"):
+        return None
+    message = (
+        f"{expression(origin)} gave {word(origin)}: the derivative of {name} has no finite value {_SINGULAR[name]}."
+    )
+    fix = "equal_eigenvalues" if name in ("eigh", "eig", "svd") else None
+    return Cause("singular_derivative", f"{name} has no finite derivative here", message, fix=fix)
+
+
+def _same_derivative(origin: Origin) -> bool:
+    inf, site = origin.inf and origin.inf.node.site, origin.node.site
+    return inf is not None and site is not None and (inf.span, inf.derivative) == (site.span, site.derivative)

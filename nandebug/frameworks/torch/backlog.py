@@ -1,0 +1,70 @@
+"""Ops wait here to be traced, so that an accelerator is asked about many at once and not made to wait for each."""
+
+from collections.abc import Callable
+
+import torch
+
+from nandebug.frameworks.torch.blocks import Block, Ref
+from nandebug.frameworks.torch.steps import Step
+
+MAX_STEPS = 2000
+MAX_BYTES = 1 << 30
+
+
+class Backlog:
+    def __init__(self, trace: Callable[[Step, list[float | None]], None]) -> None:
+        self._trace = trace
+        self._steps: list[Step] = []
+        self._blocks: list[Block] = []
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def add(self, step: Step) -> None:
+        refs = [*step.reads, *(output.ref for output in step.outputs)]
+        if not self._steps and all(ref.tensor is None or ref.tensor.is_cpu for ref in refs):
+            self._trace(step, [None if each.check is None else each.check.item() for each in step.outputs])
+            return
+        for ref in refs:
+            if ref.tensor is not None:
+                # Detached, it keeps no autograd graph alive, and keeps its shape whatever happens to the tensor.
+                ref.tensor = ref.tensor.detach()
+                if not ref.block.waiting:
+                    self._blocks.append(ref.block)
+                    self._bytes += ref.block.nbytes
+                ref.block.waiting.append(ref)
+        self._steps.append(step)
+
+    def preserve(self, block: Block, also: list[Ref]) -> None:
+        """The block is about to be written: what waits on it, and these, get copies of their own."""
+        copies: dict[object, torch.Tensor] = {}
+        for ref in (*block.waiting, *also):
+            if ref.tensor is not None:
+                if ref.layout not in copies:
+                    copies[ref.layout] = ref.tensor.clone()
+                    self._bytes += copies[ref.layout].nbytes * bool(self._steps)
+                ref.tensor = copies[ref.layout]
+        block.waiting = []
+
+    def flush_if_full(self) -> None:
+        if len(self._steps) > MAX_STEPS or self._bytes > MAX_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        steps, self._steps = self._steps, []
+        for block in self._blocks:
+            block.waiting = []
+        self._blocks, self._bytes = [], 0
+        groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for check in (output.check for step in steps for output in step.outputs if output.check is not None):
+            groups.setdefault((check.device, check.dtype), []).append(check)
+        values: dict[int, float] = {}
+        for (device, _), checks in groups.items():
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)  # the checks may have run on several streams
+            values.update(zip(map(id, checks), torch.stack(checks).tolist(), strict=True))
+        steps.reverse()
+        while steps:
+            step = steps.pop()
+            self._trace(step, [values.get(id(output.check)) for output in step.outputs])

@@ -1,0 +1,250 @@
+"""The dispatch mode, and the hooks on what torch does without an op."""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nandebug.frameworks.numpy.hooks import hide_our_frames
+from nandebug.frameworks.numpy.modes import OURS, thread
+from nandebug.frameworks.numpy.patching import callable_twin, calling
+from nandebug.frameworks.numpy.steps import guarded
+from nandebug.frameworks.torch import bridge, private
+from nandebug.frameworks.torch.catalog import op_for
+from nandebug.frameworks.torch.observer import TorchObserver
+from nandebug.frameworks.torch.tensors import has_own_dispatch
+from nandebug.graph.node import How
+from nandebug.recording import workers
+from nandebug.recording.frames import hidden, point_of
+from nandebug.recording.places import Place
+
+
+class _Thread(threading.local):
+    data: Any = None  # what a running `torch.tensor` or `from_numpy` was given
+
+
+_here = _Thread()
+
+
+def _caller() -> FrameType | None:
+    """Autograd's own threads have no Python frame."""
+    return sys._getframe(1).f_back
+
+
+def _run(observer: TorchObserver, step: Callable[..., Any], *args: Any) -> Any:
+    mode = thread.mode
+    try:
+        thread.mode = OURS
+        with private.without_modes():
+            return guarded(observer.host, step, observer, *args)
+    finally:
+        thread.mode = mode
+
+
+class Watching(private.Mode):
+    """One for each observer and thread. Autograd carries it into its own threads."""
+
+    def __init__(self, observer: TorchObserver) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._observer = observer
+
+    @hidden
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types and any(map(has_own_dispatch, types)) and private.schema_of(func) is not None:
+            return NotImplemented
+        observer, frame = self._observer, _caller()
+        op = None if thread.mode is OURS or not _is_for(observer) else op_for(func)
+        if op is not None and op.aten == "lift_fresh":
+            _run(observer, _lifted, args[0], frame)
+        steps = op and _run(observer, TorchObserver.before, op, args, kwargs, frame)
+        run = point_of(frame).call if frame else None
+        start = perf_counter()
+        try:
+            result = run(private.compiled_form(func), args, kwargs) if run else func(*args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error, 2 if run else 1)
+            if steps and isinstance(error, Exception):
+                _run(observer, TorchObserver.failed, steps)
+            raise
+        if steps:
+            _run(observer, TorchObserver.after, steps, result, perf_counter() - start, frame)
+        return result
+
+
+def _is_for(observer: TorchObserver) -> bool:
+    """Another asyncio task's block shares this thread's modes."""
+    listening = workers.listening.get()
+    if observer.host.closed or (
+        listening and observer.host not in listening and observer.host not in workers.everywhere
+    ):
+        return False
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        observer.recorder.unchecked["ops were captured in a CUDA graph, whose replays cannot be seen"] = True
+        return False
+    return True
+
+
+def _lifted(observer: TorchObserver, tensor: torch.Tensor, frame: FrameType | None) -> None:
+    if place := _arrive(observer, "array", frame):
+        bridge.from_data(observer, _here.data, tensor, place)
+
+
+def _arrive(observer: TorchObserver, op: str, frame: FrameType | None) -> Place | None:
+    place = observer.sites.place(op, frame)
+    observer.host.inputs.place, observer.host.inputs.frame = place, frame
+    return place
+
+
+def _observers() -> list[TorchObserver]:
+    return [] if thread.mode is OURS else [host.companion for host in workers.listeners() if host.companion]
+
+
+def _tell(observers: list[TorchObserver], op: str, frame: FrameType | None, event: Callable[..., Any]) -> None:
+    def at_place(observer: TorchObserver) -> None:
+        if place := _arrive(observer, op, frame):
+            with torch.no_grad():
+                event(observer, place)
+
+    for observer in observers:
+        _run(observer, at_place)
+
+
+Around = Callable[..., contextlib.AbstractContextManager[list[Any]]]
+
+
+def _hook(original: Any, around: Around, like: Any = None) -> Callable[..., Any]:
+    """`around(observers, frame, *args)` is entered for the call, and finds its result in the list that it yields."""
+
+    @functools.wraps(like or original)
+    @hidden
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        observers, frame = _observers(), _caller()
+        with around(observers, frame, *args, **kwargs) if observers else contextlib.nullcontext([]) as results:
+            try:
+                results.append(
+                    point_of(frame).call(original, args, kwargs) if like and frame else original(*args, **kwargs)
+                )
+            except BaseException as error:
+                hide_our_frames(error, 2 if like and frame else 1)
+                raise
+        return results[0]
+
+    return hook
+
+
+@contextlib.contextmanager
+def _in_module(observers: list[TorchObserver], _: Any, module: Any, /, *__: Any, **___: Any) -> Iterator[list[Any]]:
+    depths = [len(observer.sites.thread.modules) for observer in observers]
+    try:
+        for observer in observers:
+            guarded(observer.host, observer.sites.enter, module)
+        yield []
+    finally:
+        for observer, depth in zip(observers, depths, strict=True):
+            del observer.sites.thread.modules[depth:]
+
+
+@contextlib.contextmanager
+def _in_backward(observers: list[TorchObserver], frame: Any, /, *args: Any, **kwargs: Any) -> Iterator[list[Any]]:
+    given = args[0] if args else kwargs.get("tensors", kwargs.get("outputs"))
+    losses = list(given) if isinstance(given, list | tuple) else [given]
+    # Checkpointing calls it again from inside, and what it passes is no loss.
+    outermost = observers if private.running_derivative() is None else []
+    _tell(outermost, "backward", frame, lambda observer, place: observer.training.before_backward(losses, place))
+    yield []
+    _tell(outermost, "backward", frame, lambda observer, place: observer.training.after_backward(place))
+
+
+@hidden
+def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    observers = _observers()
+    if not any(map(callable, (*args[1:], *kwargs.values()))):
+        _tell(observers, "step", _caller(), lambda observer, place: observer.training.check_gradients(optimizer, place))
+    for observer in observers:
+        observer.sites.begin_step(optimizer, sys._getframe(1))
+
+
+@hidden
+def after_step(optimizer: Any, *_: Any) -> None:
+    observers = _observers()
+    for observer in observers:
+        observer.sites.thread.step = None
+    _tell(observers, "step", _caller(), lambda observer, place: observer.training.after_step(optimizer, place))
+
+
+def _leaving(how: How) -> Around:
+    @contextlib.contextmanager
+    def around(observers: list[TorchObserver], frame: Any, tensor: Any, /, *_: Any, **__: Any) -> Iterator[list[Any]]:
+        def leave(observer: TorchObserver, place: Place) -> None:
+            if ref := observer.look_at(tensor, place):
+                observer.host.inputs.name_by_variable(tensor, ref.node)
+                observer.tracing.left([ref], how, place)
+
+        _tell(observers, how, frame, leave)
+        mode = thread.mode
+        try:
+            thread.mode = OURS
+            yield []
+        finally:
+            thread.mode = mode
+
+    return around
+
+
+@contextlib.contextmanager
+def _to_numpy(observers: list[TorchObserver], frame: Any, tensor: Any, /, *_: Any, **__: Any) -> Iterator[list[Any]]:
+    results: list[Any] = []
+    yield results
+    _tell(observers, "numpy", frame, lambda observer, place: bridge.to_numpy(observer, tensor, results[0], place))
+
+
+@contextlib.contextmanager
+def _from_data(_: Any, __: Any, /, *args: Any, **kwargs: Any) -> Iterator[list[Any]]:
+    try:
+        _here.data = args[0] if args else kwargs.get("data")
+        yield []
+    finally:
+        _here.data = None
+
+
+_batches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _next_batch(observers: list[TorchObserver], frame: Any, iterator: Any, /) -> Iterator[list[Any]]:
+    results: list[Any] = []
+    yield results
+    number = _batches[iterator] = _batches.get(iterator, -1) + 1
+    _tell(observers, "batch", frame, lambda observer, place: bridge.from_loader(observer, results[0], place, number))
+
+
+@functools.cache
+def type_hooks() -> list[tuple[type, dict[str, Any]]]:
+    tensor: Any = torch.Tensor
+    leaving: dict[str, How] = {
+        "__repr__": "printed",
+        "__format__": "printed",
+        "tolist": "number",
+        "__reduce_ex__": "saved",
+    }
+    methods = {name: _hook(getattr(tensor, name), _leaving(how)) for name, how in leaving.items()}
+    return [
+        (tensor, methods | {"numpy": _hook(tensor.numpy, _to_numpy)}),
+        (torch.nn.Module, {"__call__": _hook(torch.nn.Module.__call__, _in_module)}),
+        (private.LoaderIterator, {"__next__": _hook(vars(private.LoaderIterator)["__next__"], _next_batch)}),
+    ]
+
+
+@functools.cache
+def function_hooks() -> list[tuple[Any, type]]:
+    arounds: dict[Any, Around] = dict.fromkeys((torch.autograd.backward, torch.autograd.grad), _in_backward)
+    arounds |= dict.fromkeys((torch.tensor, torch.as_tensor, torch.from_numpy), _from_data)
+    return [(each, calling(each, _hook(callable_twin(each), around, each))) for each, around in arounds.items()]

@@ -1,0 +1,87 @@
+"""Adding torch to a recording, once the program has imported it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nandebug.frameworks.numpy.modes import unrecorded
+from nandebug.frameworks.numpy.observer import Observer
+from nandebug.frameworks.numpy.patching import Patches
+from nandebug.frameworks.torch import hooks, private
+from nandebug.frameworks.torch.observer import TorchObserver
+from nandebug.imports import AfterImport
+from nandebug.recording.frames import point_of
+from nandebug.recording.places import Place, place_of
+
+_lock = threading.RLock()
+_patches = Patches()
+_attached: list["Companion"] = []
+
+
+class Companion(TorchObserver):
+    """The torch half of one recording."""
+
+    def __init__(self, host: Observer) -> None:
+        super().__init__(host)
+        self._mode = hooks.Watching(self)
+
+    def attach(self) -> None:
+        self.host.companion = self
+        self.host.ledger.frameworks.append(self)
+        with _lock:
+            _attached.append(self)
+            if len(_attached) == 1:
+                _install()
+        self._mode.push_here()
+
+    @contextlib.contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        """A new thread starts with no mode."""
+        self._mode.pop_here()
+        self._mode.push_here()
+        try:
+            yield
+        finally:
+            self._mode.pop_here()
+
+    def settle(self, frame: FrameType | None, ended: bool) -> None:
+        """Bring the ledger up to date."""
+        place: Place | None = self.host.inputs.place
+        if frame is not None:
+            place = place_of(frame, point_of(frame)) or place
+        with unrecorded(), private.without_modes(), torch.no_grad():
+            self.host.inputs.frame = frame
+            self.backlog.flush()
+            if ended:
+                self.training.close(place or self.sites.any_place)
+
+    def detach(self) -> None:
+        self._mode.pop_here()
+        self.blocks.clear()
+        self.sites.clear()
+        with _lock:
+            if self in _attached:
+                _attached.remove(self)
+            if not _attached:
+                _patches.undo()
+
+
+def _install() -> None:
+    for cls, methods in hooks.type_hooks():
+        _patches.set_methods(cls, methods)
+    for function, subclass in hooks.function_hooks():
+        _patches.set_type(function, subclass)
+    _patches.on_undo(register_optimizer_step_pre_hook(hooks.before_step).remove)
+    _patches.on_undo(register_optimizer_step_post_hook(hooks.after_step).remove)
+    _patches.on_undo(AfterImport(private.COMPILER_MODULE, _run_compiled_code_eagerly).cancel)
+
+
+def _run_compiled_code_eagerly(_: Any) -> None:
+    """Called under a mode, a compiled function would run eagerly anyway, and then stay uncompiled for good."""
+    stance: Any = torch.compiler.set_stance("force_eager")
+    _patches.on_undo(lambda: stance.__exit__(None, None, None))

@@ -1,0 +1,80 @@
+"""Every private name of PyTorch that we use. tests/test_torch_private.py fails when one changes."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+LoaderIterator: type = _BaseDataLoaderIter
+COMPILER_MODULE = "torch._dynamo"
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+# The node of the backward graph that is running in this thread, if any.
+running_derivative: Callable[[], Any] = torch._C._current_autograd_node
+without_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first op imports the compiler, which takes a second or two."""
+        return False
+
+    def push_here(self) -> None:
+        """Unlike `__enter__`, this leaves alone the process-wide flags, which two threads would restore wrongly."""
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def pop_here(self) -> None:
+        above = []
+        while torch._C._len_torch_dispatch_stack() and self in _stack():
+            above.append(torch._C._pop_torch_dispatch_stack(None))
+        for mode in reversed(above[:-1]):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def _stack() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(level) for level in range(torch._C._len_torch_dispatch_stack())]
+
+
+def schema_of(operator: Any) -> Any:
+    return getattr(operator, "_schema", None)
+
+
+def compiled_form(operator: Any) -> Any:
+    """The operator without its Python frame, so that its warnings name the caller's line."""
+    return operator._op if type(operator) is OpOverload else operator
+
+
+def sequence_number_of(derivative: Any) -> int:
+    return int(derivative._sequence_nr())
+
+
+def is_backward_engine(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard. `to_local` would run an op."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def stored_values(sparse: torch.Tensor) -> torch.Tensor:
+    """`values()` refuses a COO tensor that is not coalesced."""
+    return sparse._values() if sparse.layout is torch.sparse_coo else sparse.values()
+
+
+def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
+    return (sparse if sparse.layout is torch.sparse_coo else sparse.to_sparse_coo())._indices()

@@ -1,0 +1,137 @@
+"""Where a torch op is blamed: its line, its module and its phase. A derivative is blamed on its forward line."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from nandebug.frameworks.torch import private
+from nandebug.graph.node import Phase
+from nandebug.recording.frames import Role, code_of, point_of
+from nandebug.recording.places import Place, place_of
+from nandebug.recording.recorder import Recorder
+
+MAX_FORWARD_OPS = 200_000
+EAGER = "torch.compile'd code ran eagerly to be watched, so its compiled kernels were not checked"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[str] = []
+        self.step: tuple[weakref.ref[Any], CodeType] | None = None  # the optimizer, and the code that runs its step
+        self.numbered = -1  # the last of this thread's sequence numbers that has a site
+        self.latest: tuple[Place, str | None] | None = None
+
+
+class Sites:
+    def __init__(self, recorder: Recorder) -> None:
+        self.thread = _Thread()
+        self.backward_call: Place | None = None
+        self.roots: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._recorder = recorder
+        self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}  # of modules, parameters and buffers
+        self._forward: OrderedDict[int, tuple[Place, str | None]] = OrderedDict()
+        self._variants: dict[tuple[Any, ...], Place] = {}
+
+    @property
+    def any_place(self) -> Place | None:
+        return next(iter(self._variants.values()), None)
+
+    def clear(self) -> None:
+        for table in (self._paths, self._forward, self._variants):
+            table.clear()
+
+    def path_of(self, item: Any) -> str | None:
+        known = self._paths.get(id(item))
+        return known[1] if known is not None and known[0]() is item else None
+
+    def enter(self, module: torch.nn.Module) -> None:
+        modules, path = self.thread.modules, self.path_of(module)
+        if path is None:
+            path = self._learn(module, f"{modules[-1]}.{type(module).__name__}." if modules else "")
+        modules.append(path)
+
+    def _learn(self, root: torch.nn.Module, prefix: str) -> str:
+        self.roots.add(root)
+        tensors = [*root.named_parameters(), *root.named_buffers()]
+        for name, item in (*root.named_modules(), *tensors, *((n, private.local_part(t)) for n, t in tensors)):
+            path = (prefix + name).replace("_orig_mod", "").replace("..", ".").strip(".")
+            self._paths[id(item)] = weakref.ref(item), path or type(item).__name__
+        if len(self._paths) > 100_000:
+            self._paths = {key: known for key, known in self._paths.items() if known[0]() is not None}
+        return self._paths[id(root)][1]
+
+    def begin_step(self, optimizer: Any, frame: FrameType) -> None:
+        self.thread.step = weakref.ref(optimizer), frame.f_code
+
+    def stepping(self, frame: FrameType | None) -> Any:
+        """The optimizer whose step is running. One that raised never said that it had ended."""
+        step = self.thread.step
+        while step is not None and frame is not None:
+            if frame.f_code is step[1]:
+                return step[0]()
+            frame = frame.f_back
+        self.thread.step = None
+        return None
+
+    def place(self, op: str, frame: FrameType | None, differentiable: bool = False) -> Place | None:
+        thread = self.thread
+        module = thread.modules[-1] if thread.modules else None
+        derivative = private.running_derivative()
+        phase: Phase = "forward"
+        name = None
+        if derivative is None or (frame is not None and _in_users_code(frame)):
+            base = place_of(frame, point_of(frame)) if frame else None
+            # Under checkpointing, the backward pass runs the forward one again.
+            if derivative is not None and not torch.is_grad_enabled():
+                phase, name = "backward", derivative.name()
+        else:
+            phase, name = "backward", derivative.name()
+            base, module = self._forward.get(private.sequence_number_of(derivative), (self.backward_call, module))
+        if base is None:
+            return None
+        self._number(base, module, differentiable)
+        # A closure's ops run with gradients on.
+        if thread.step and derivative is None and not (module or torch.is_grad_enabled()) and self.stepping(frame):
+            phase = "optimizer"
+        key = base, op, module, phase, name
+        variant = self._variants.get(key)
+        if variant is None:
+            variant = self._variants[key] = base.variant(module=module, phase=phase, derivative=name)
+            if _under_compile(frame):
+                self._recorder.unchecked[EAGER] = False
+        return variant
+
+    def _number(self, place: Place, module: str | None, differentiable: bool) -> None:
+        """Autograd numbers an op's derivative before the op runs, and more of them after an in-place op on a view."""
+        thread, newest = self.thread, private.next_sequence_number() - 1
+        current = place, module
+        if newest > thread.numbered:
+            own = differentiable or not torch.is_grad_enabled()
+            if thread.latest is not None:
+                for number in range(max(thread.numbered + 1, newest - 8), newest + (not own)):
+                    self._forward[number] = thread.latest
+            if own:
+                self._forward[newest] = current
+            thread.numbered = newest
+            while len(self._forward) > MAX_FORWARD_OPS:
+                self._forward.popitem(last=False)
+        thread.latest = current
+
+
+def _in_users_code(frame: FrameType | None) -> bool:
+    """Called by the backward pass: a `Function`'s own `backward`, a hook, or a checkpointed function."""
+    while frame is not None and not private.is_backward_engine(frame):
+        if code_of(frame).role is Role.USER:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _under_compile(frame: FrameType | None) -> bool:
+    while frame is not None and not private.is_compiled_call(frame):
+        frame = frame.f_back
+    return frame is not None
