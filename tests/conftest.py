@@ -63,3 +63,22 @@ def script(tmp_path):
 def run(cli, script):
     """`nandebug run` on this source."""
     return lambda source, *options: cli("run", "--json", "report.json", *options, script(source))
+
+
+@pytest.fixture(params=["cpu", "deferred", "cuda"])
+def device(request, monkeypatch):
+    """`deferred` takes the accelerator's path, on which ops wait to be traced, on the CPU."""
+    import torch
+
+    from nandebug.frameworks.torch import backlog, observer
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if request.param == "deferred":
+        for module in (backlog, observer):
+            monkeypatch.setattr(module, "answers_at_once", lambda tensor: False)
+    torch.manual_seed(0)
+    if request.param == "cuda":
+        torch.set_default_device("cuda")
+    yield request.param
+    torch.set_default_device(None)

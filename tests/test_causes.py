@@ -1,6 +1,7 @@
 """Each fault triggers its cause, and the fix that the report gives clears it."""
 
 import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,12 @@ import pandas as pd
 import pytest
 import scipy.special
 import scipy.stats
+import torch
 from helpers import findings
 
 import nandebug
 from nandebug.diagnose.fixes import FIXES
+from nandebug.frameworks.numpy.modes import unrecorded
 
 SOFTMAX = "e = np.exp(s - s.max(1, keepdims=True)); y = e / e.sum(1, keepdims=True)"
 SAFE_DIVIDE = "y = np.divide(a, b, out=np.zeros_like(a), where=b != 0)"
@@ -228,7 +231,98 @@ FAULTS = {
         "y = (a - a.mean(0)) / s",
         "y = (a - a.mean(0)) / np.where(s > 0, s, 1)",
     ),
+    "constant_variable": (
+        "zero_over_zero",
+        "never varies",
+        "x = np.array([[1.0, 1, 1], [1, 2, 4], [3, 1, 0]])",
+        "y = np.corrcoef(x)",
+        "y = np.corrcoef(x[x.std(axis=1) > 0])",
+    ),
+    "multiplied_mask": (
+        "zero_times_inf",
+        "0 × (-Inf)",
+        "keep = A(1, 0)",
+        "y = np.exp((1 - keep) * -np.inf)",
+        "y = np.exp(np.where(keep, 0, -np.inf))",
+    ),
+    "lost_epsilon": (
+        "divide_by_zero",
+        "does nothing: in float16",
+        "a = A(0).astype('f2')",
+        "y = 1 / (a + 1e-8)",
+        "y = 1 / (a.astype('f4') + 1e-8)",
+    ),
+    "unselected_branch": (
+        "unselected_branch",
+        "did not pick",
+        "x = T(0, 2)",
+        "torch.where(x > 0, x.log(), 0).sum().backward()",
+        "torch.where(x > 0, torch.where(x > 0, x, 1).log(), 0).sum().backward()",
+    ),
+    "singular_derivative": (
+        "singular_derivative",
+        "derivative of acos has no finite value at -1 and 1",
+        "x = T(1)",
+        "x.acos().backward()",
+        "x.clamp(max=1 - 1e-6).acos().backward()",
+    ),
+    "equal_eigenvalues": (
+        "singular_derivative",
+        "two eigenvalues are equal",
+        "x = torch.eye(2).requires_grad_()",
+        "torch.linalg.eigh(x)[1].square()[0, 0].backward()",
+        "torch.linalg.eigh(x + T(0, 1e-3).diag())[1].square()[0, 0].backward()",
+    ),
+    "optimizer_eps_underflow": (
+        "optimizer_eps_underflow",
+        "eps rounds to 0",
+        "w = T(1).half().detach(); w.grad = w * 1e-4",
+        "torch.optim.Adam([w]).step()",
+        "torch.optim.Adam([w], eps=1e-4).step()",
+    ),
+    "optimizer_rounding": (
+        "sqrt_of_negative",
+        "sqrt(-",
+        "w = torch.ones(50); w.grad = torch.linspace(1, 2, 50)",
+        "o = torch.optim.RMSprop([w], alpha=0.5, centered=True); [o.step() for _ in range(60)]",
+        "o = torch.optim.RMSprop([w], alpha=0.5); [o.step() for _ in range(60)]",
+    ),
+    "clipped_inf_gradient": (
+        "clipped_inf_gradient",
+        "total norm is Inf",
+        "w = T(1, 1); w.grad = torch.tensor([torch.inf, 1])",
+        "torch.nn.utils.clip_grad_norm_([w], 1); print(w.grad)",
+        "w.grad.nan_to_num_(posinf=0); torch.nn.utils.clip_grad_norm_([w], 1); print(w.grad)",
+    ),
+    "all_targets_ignored": (
+        "all_targets_ignored",
+        "every target is ignored",
+        "x, t = torch.ones(1, 2), torch.tensor([-100])",
+        "y = F.cross_entropy(x, t)",
+        "y = F.cross_entropy(x, t, reduction='sum') / 1",
+    ),
+    "impossible_alignment": (
+        "impossible_alignment",
+        "too short",
+        "a = torch.zeros(1, 1, 3), torch.tensor([[1, 2]]), [1], [2]",
+        "y = F.ctc_loss(*a)",
+        "y = F.ctc_loss(*a, zero_infinity=True)",
+    ),
+    "poisoned_statistics": (
+        "poisoned_statistics",
+        "running_var already held NaN",
+        "n = poisoned_norm()",
+        "y = n(torch.ones(2, 1))",
+        "n.reset_running_stats(); y = n(torch.ones(2, 1))",
+    ),
 }
+
+
+def poisoned_norm():
+    with unrecorded():
+        norm = torch.nn.BatchNorm1d(1).eval()
+        norm.running_var.fill_(torch.nan)
+    return norm
 
 
 def leave_nans(size):
@@ -237,46 +331,73 @@ def leave_nans(size):
         block.flat = np.nan
 
 
-def recorded(setting, statement, keeps_values=False):
+def recorded(folder, setting, statement):
     variables = {"np": np, "pd": pd, "special": scipy.special, "stats": scipy.stats, "nandebug": nandebug}
     variables |= {"A": lambda *numbers: np.array(numbers, float), "leave_nans": leave_nans}
-    with nandebug.record() if keeps_values else nandebug.watch(action="warn") as recording:
-        exec(compile(f"{setting}\n{statement}", "program.py", "exec"), variables)
-    return recording if keeps_values else recording.graph
+    variables |= {"T": lambda *numbers: torch.tensor(numbers, dtype=torch.float32, requires_grad=True)}
+    variables |= {"torch": torch, "F": torch.nn.functional, "poisoned_norm": poisoned_norm}
+    (path := Path(tempfile.mkdtemp(dir=folder), "program.py")).write_text(f"{setting}\n{statement}\n")
+    with nandebug.watch(action="warn") as recording:
+        exec(compile(path.read_text(), str(path), "exec"), variables)
+    return recording.graph
 
 
-@pytest.mark.parametrize("fix", FIXES)
+@pytest.mark.parametrize("fix", [fix for fix in FIXES if fix != "other_rank"])  # that one is in test_torch_ranks.py
 def test_the_fault_triggers_its_cause_and_the_fix_clears_it(fix, tmp_path):
     slug, words, setting, fault, mended = FAULTS[fix]
-    graph = recorded(setting, fault)
+    graph = recorded(tmp_path, setting, fault)
     finding = findings(graph)[0]
     origins = [origin for origin in (finding["inf"], finding["nan"]) if origin]
     assert finding["help"] == FIXES[fix]
     assert any(origin["cause"] == slug and words in origin["message"] for origin in origins), origins
     assert "maths" in finding["help"]
-    assert findings(recorded(setting, mended)) == []
+    assert findings(recorded(tmp_path, setting, mended)) == []
 
     graph.save(tmp_path / "bare.nangraph", values=False)
     bare = findings(nandebug.load(tmp_path / "bare.nangraph"))[0]
     assert [bare[kind]["cause"] for kind in ("inf", "nan") if bare[kind]] == [origin["cause"] for origin in origins]
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("T(0).sqrt().backward()", "singular_derivative"),
+        ("T(0).pow(0.5).backward()", "singular_derivative"),
+        ("T(0, 0).square().sum().sqrt().backward()", "singular_derivative"),
+        ("T(0, 0).norm(p=0.5).backward(); T(0).log().nan_to_num().backward()", "singular_derivative"),
+        ("x = T(-1, 4); torch.where(x > 0, x.sqrt(), 0).sum().backward()", "unselected_branch"),
+        ("T(1, 2).masked_fill(torch.tensor(True), -torch.inf).softmax(0)", "fully_masked_row"),
+        (
+            "w = T(1).half().detach(); w.grad = w * 0; torch.optim.Adam([w], foreach=True).step()",
+            "optimizer_eps_underflow",
+        ),
+        ("T(7e4).half()", "narrowing_cast"),
+    ],
+)
+def test_more_faults_in_torch(fault, cause, tmp_path):
+    finding = findings(recorded(tmp_path, "", fault))[0]
+    assert cause in [finding[kind][key] for kind in ("inf", "nan") if finding[kind] for key in ("cause", "root_cause")]
+    assert "np." not in finding["help"]
+
+
 def test_the_docs_list_every_cause():
     listed = set(re.findall(r"^\| `(\w+)`", (Path(__file__).parents[1] / "docs/causes.md").read_text(), re.MULTILINE))
-    roots = {"underflow", "saturation", "cancellation", "rounding", "constant_column"}
+    roots = {"underflow", "saturation", "cancellation", "rounding", "constant_column", "lost_epsilon", "other_rank"}
     assert listed == {slug for slug, *_ in FAULTS.values()} | roots
 
 
 @pytest.mark.parametrize("size", [2, 10_000])
-def test_an_op_in_place_still_has_its_cause(size):
-    graph = recorded(f"a = np.full({size}, 1e200) + 0; b = a * 1", "a *= b; a -= a; b -= b; b /= b")
+def test_an_op_in_place_still_has_its_cause(size, tmp_path):
+    graph = recorded(tmp_path, f"a = np.full({size}, 1e200) + 0; b = a * 1", "a *= b; a -= a; b -= b; b /= b")
     causes = [[origin["cause"] for origin in (each["inf"], each["nan"]) if origin] for each in findings(graph)]
     assert causes == [["zero_over_zero"], ["overflow", "inf_minus_inf"]]
 
 
-def test_slow_divergence_looks_different_from_one_bad_batch():
+def test_slow_divergence_looks_different_from_one_bad_batch(tmp_path):
     def run_up(sizes):
-        text = str(nandebug.check(recorded("", f"for size in {sizes}: logits = A(size); print(np.exp(logits))")))
+        text = str(
+            nandebug.check(recorded(tmp_path, "", f"for size in {sizes}: logits = A(size); print(np.exp(logits))"))
+        )
         return re.search(
             r"\(pass (\d+) of this line\).*size of `logits` over the last \d+ passes: (\S+)  (.*?)\n", text, re.DOTALL
         ).groups()

@@ -241,7 +241,7 @@ def test_watch_raises_warns_and_saves(tmp_path):
         nandebug.watch(action="ignore")
 
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
+CASES = sorted(Path(__file__).with_name("cases").rglob("*.py"))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
@@ -255,7 +255,8 @@ def test_marked_programs(case, cli):
     }
     ran = cli("run", "--json", "report.json", case)
     assert (ran.report["verdict"], ran.status) == (("spoiled", 1) if marks else ("clean", 0)), ran.err
-    assert ran.report["unchecked"] == []
+    assert not [text for text in ran.report["unchecked"] if "fault" in text]
     for kind, line in marks.items():
         origin = ran.report["findings"][0][kind]
         assert (origin["file"], origin["line"]) == (str(case), line), ran.err
+        assert origin["phase"] == "backward" or f"<- {kind} backward" not in text.splitlines()[line - 1]

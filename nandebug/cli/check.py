@@ -29,7 +29,7 @@ def check(json_file: Path | None, strict: bool, infs: bool, paths: tuple[Path, .
     if json_file and any(json_file.exists() and json_file.samefile(file) for file in files):
         raise click.UsageError(f"--json would overwrite {json_file}, which is being checked")
     graphs = [load(file) for file in files]
-    if are_ranks(graphs):
+    if are_ranks(graphs) and (len(files) > 1 or files[0] not in paths):
         reports, several = {files[0]: Report(diagnose_ranks(graphs, strict=strict, infs=infs))}, False
     else:
         reports = {

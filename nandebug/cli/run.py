@@ -42,7 +42,9 @@ def _terminate(*_: object) -> None:
 @click.option(
     "--save",
     help="Write the graph to FILE, with its test values. Under torchrun, name a folder for the ranks' files.",
-    **output.OUTPUT_FILE | {"type": click.Path(readable=False, path_type=Path)},
+    type=click.Path(readable=False, path_type=Path),
+    callback=output.writable,
+    metavar="FILE",
 )
 @click.option("--stop", is_flag=True, help="End the program at the first finding.")
 @output.strict_option

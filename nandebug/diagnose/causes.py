@@ -124,7 +124,11 @@ def _indeterminate(origin: Origin) -> Cause | None:
     if op in _PERIODIC:
         return Cause("periodic_of_inf", f"{op} of Inf", f"{told} has no value.")
     one_sign = not has(origin, "negative") and has(origin, "zero")
-    if op in ops.PRODUCTS or (op in ops.CONTRACTIONS and (has(origin, "zero_meets_inf") or one_sign)):
+    if (
+        op in ops.PRODUCTS
+        or (op.endswith("_backward") and has(origin, "finite") and op.count("_") == 1)
+        or (op in ops.CONTRACTIONS and (has(origin, "zero_meets_inf") or one_sign))
+    ):
         message = f"{told}{' has no value' if '×' in told else ' meets 0 × Inf'}."
         is_mask = origin.inf is not None and origin.inf.source == "constant" and origin.inf.negative
         return Cause("zero_times_inf", "0 × Inf", message, fix="multiplied_mask" if is_mask else None)

@@ -64,6 +64,8 @@ FIXES = {
     f"factor in place of the decomposition. {_CHANGES} slightly.",
     "optimizer_eps_underflow": "keep the weights in float32 and use autocast, which keeps the maths. Otherwise raise "
     "eps to 1e-4, which changes the maths for small gradients.",
+    "optimizer_rounding": "the optimizer's estimate of a variance fell below 0 by rounding: turn off centered=True, "
+    f"or keep its state in a wider type. {_CHANGES} slightly.",
     "clipped_inf_gradient": "mend the Inf, or skip the step when the norm that clip_grad_norm_ returns is not finite. "
     f"{_CHANGES} only for those steps.",
     "all_targets_ignored": 'skip such batches, or use reduction="sum" and divide by max(count, 1). '
@@ -82,3 +84,22 @@ FIXES = {
     "constant_column": "drop what never varies, or divide it by 1: np.where(spread > 0, spread, 1). "
     f"{_CHANGES} only for those values.",
 }
+
+_TORCH = {
+    "np.divide(a, b, out=np.zeros_like(a), where=b != 0)": "torch.where(b != 0, a, 0) / torch.where(b != 0, b, 1)",
+    "np.maximum(x, 1e-12)": "x.clamp(min=1e-12)",
+    "np.maximum(x, 0)": "x.clamp(min=0)",
+    "np.logaddexp(0, ": "F.softplus(",
+    "scipy.special.gammaln": "torch.lgamma",
+    "scipy.special.": "torch.",
+    "np.finfo": "torch.finfo",
+    "np.": "torch.",
+    "ddof=0": "correction=0",
+    "axis=": "dim=",
+}
+
+
+def in_words_of(framework: str, fix: str) -> str:
+    for numpys, torchs in _TORCH.items() if framework == "torch" else ():
+        fix = fix.replace(numpys, torchs)
+    return fix

@@ -8,7 +8,7 @@ from nandebug.graph import Graph, Origin
 
 def are_ranks(graphs: Sequence[Graph]) -> bool:
     ranks = {graph.rank for graph in graphs}
-    return len(graphs) > 1 and None not in ranks and len(ranks) == len(graphs)
+    return None not in ranks and len(ranks) == len(graphs)
 
 
 def diagnose_ranks(graphs: Sequence[Graph], *, strict: bool = False, infs: bool = True) -> Diagnosis:

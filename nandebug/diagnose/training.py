@@ -6,6 +6,7 @@ from nandebug.diagnose.cause import Cause, expression, from_inf, has, word
 from nandebug.graph import Node, Origin, ops
 
 _SELECTORS = ("where", "masked_fill")
+_FAMILIAR = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "to_copy": "a cast", "mul": "*", "div": "/"}
 # By the name of a derivative, where it has no finite value.
 _SINGULAR = {
     "sqrt": "at 0",
@@ -31,7 +32,8 @@ def derivative_of(origin: Origin) -> str | None:
     if not name:
         return None
     name = re.sub(r"Backward\d*$|^Linalg|^.*::", "", name).removeprefix("Vector")
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower() or None
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    return _FAMILIAR.get(name, name) or None
 
 
 def training_cause(origin: Origin) -> Cause | None:
@@ -45,6 +47,11 @@ def training_cause(origin: Origin) -> Cause | None:
     if site.phase == "optimizer" and narrow and divides and not from_inf(origin):
         message = "the optimizer divided by 0: in float16 its eps rounds to 0, and so does a small gradient's square."
         return Cause("optimizer_eps_underflow", "the optimizer's eps is 0 in float16", message)
+    if site.phase == "optimizer" and site.library and node.op == "sqrt" and origin.kind == "nan":
+        message = f"{expression(origin)}. sqrt takes 0 and above."
+        return Cause(
+            "sqrt_of_negative", "sqrt of a negative number in the optimizer", message, fix="optimizer_rounding"
+        )
     if site.library and "clip_grad" in site.library.file and origin.kind == "nan" and from_inf(origin):
         message = "the total norm is Inf, so every gradient was scaled by 0, and 0 × Inf has no value."
         return Cause("clipped_inf_gradient", "an infinite gradient was clipped", message)
@@ -97,5 +104,5 @@ def _singular_derivative(origin: Origin) -> Cause | None:
 
 
 def _same_derivative(origin: Origin) -> bool:
-    inf, site = origin.inf and origin.inf.node.site, origin.node.site
+    inf, site = origin.inf.node.site if origin.inf else None, origin.node.site
     return inf is not None and site is not None and (inf.span, inf.derivative) == (site.span, site.derivative)

@@ -41,6 +41,7 @@ class Site(Struct, eq=False, omit_defaults=True):
     end: int = 0
     target: str | None = None  # the variable that the expression is assigned to; "u,s,v" for several
     library: LibraryCall | None = None
+    framework: str = "numpy"
     module: str | None = None  # its path in the model
     phase: Phase = "forward"
     derivative: str | None = None  # in the backward phase, the framework's name for it

@@ -23,6 +23,7 @@ _SAVERS = {"dump", "save", "savemat", "save_npz", "imsave", "imwrite", "write", 
 _SAVERS |= {"to_parquet", "to_pickle", "to_feather", "to_netcdf"}
 # They show values to a developer. The program did not ask them to.
 _INSPECTORS = {"_pytest", "pytest", "bdb", "pdb", "debugpy", "_pydevd_bundle", "hypothesis", "traceback", "unittest"}
+MARKS_MISSING = ("pandas", "xarray", "polars")
 _MISTAKES = (TypeError, AttributeError, NameError, KeyError, ImportError, OSError)
 _ABOUT_SHAPES = re.compile(
     r"\A(?!.*\b(nan|inf|finite))(?=.*(broadcast|shape|dimension|axis))", re.IGNORECASE | re.DOTALL
@@ -338,8 +339,12 @@ class Ledger:
 
 
 def _is_computed_value(node: Node, place: Place) -> bool:
-    """Data that was only loaded, written or rearranged is not."""
-    return _was_computed(node) or bool(node.origins and node.spread and place.direct)
+    """Data that was only loaded, written or rearranged is not. Nor are the gaps that pandas carries along."""
+    library = place.site.library
+    if library is not None and library.package in MARKS_MISSING:
+        return _was_computed(node)
+    counted = [origin for origin in node.origins if place.direct or origin.source == "input"]
+    return _was_computed(node) or bool(counted and node.spread)
 
 
 def _was_computed(node: Node, nans_only: bool = False) -> bool:

@@ -159,17 +159,23 @@ def _running_call(frame: FrameType, statement: ast.stmt) -> ast.Call | None:
 
 
 def _temporary(frame: FrameType, statement: ast.stmt, passed_in: bool) -> _Spot | None:
-    """No variable holds the value, so this very statement made it: in the user's function, if it calls just one."""
-    file = frame.f_code.co_filename
-    calls = [part for part in syntax.own_parts(statement) if isinstance(part, ast.Call)]
-    running = list(frame.f_code.co_positions())[frame.f_lasti // 2]
-    ended = [call for call in calls if (call.end_lineno, call.end_col_offset) != (running[1], running[3])]
-    ended = [call for call in ended if (call.end_lineno or 0, call.end_col_offset or 0) < (running[1], running[3] or 0)]
-    inner = {part for call in ended for part in ast.walk(call) if part is not call}
-    ended = [call for call in ended if call not in inner]
-    if len(ended) == 1:
-        return _Spot(file, ended[0], frame, True)
-    return _Spot(file, _value_of(statement), frame, True) if passed_in else None
+    """No variable holds the value, so an argument made it: certainly a call, if there is just one among them."""
+    line, last_line, start, end = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    running = _running_call(frame, statement)
+    if running is not None:
+        parts = [part for each in (running.func, *running.args, *running.keywords) for part in ast.walk(each)]
+    else:
+        parts = list(syntax.own_parts(statement))
+    calls = [part for part in parts if isinstance(part, ast.Call)]
+    if running is None and not isinstance(statement, ast.AugAssign | ast.For):
+        span = (line or 0, start or 0), (last_line or 0, end or 0)
+        calls = [c for c in calls if span[0] <= (c.lineno, c.col_offset) < span[1]]
+    inner = {part for call in calls for part in ast.walk(call) if part is not call}
+    calls = [call for call in calls if call not in inner]
+    if len(calls) == 1 or passed_in:
+        node = calls[0] if len(calls) == 1 else running or _value_of(statement)
+        return _Spot(frame.f_code.co_filename, node, frame, True)
+    return None
 
 
 def _last_change(file: str, path: list[ast.stmt], name: str, changed: bool, repeated: bool) -> ast.stmt | None:

@@ -106,7 +106,11 @@ def site_at(file: str, function: str, line: int, start: int | None, end: int | N
     """`start` and `end` count UTF-8 bytes, as the compiler does."""
     source = _text(linecache.getline(file, line).rstrip())
     raw = source.encode()
-    start, end = (len(raw[:column].decode(errors="ignore")) for column in (start or 0, end or 0))
+    start, end = (
+        (len(raw[:column].decode(errors="ignore")) for column in (start or 0, end or 0))
+        if raw
+        else (start or 0, end or 0)
+    )
     return Site(_text(file), line, function, source, start, end if last_line == line else len(source))
 
 

@@ -1,6 +1,7 @@
 """The log of nodes and origins, and how much of it is kept."""
 
 import math
+import statistics
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -24,11 +25,11 @@ allowing: ContextVar[bool] = ContextVar("allowing", default=False)
 class Passes:
     """The ops that one site has run."""
 
-    __slots__ = ("count", "leader", "operands")
+    __slots__ = ("count", "operands", "siblings")
 
     def __init__(self) -> None:
         self.count = 0
-        self.leader: Passes | None = None
+        self.siblings: tuple[int, list[Passes]] | None = None
         self.operands: deque[tuple[Node, ...]] = deque(maxlen=RUN_UP)
 
 
@@ -118,7 +119,7 @@ class Recorder:
             self._budget += size
 
     def log_origin(self, origin: Origin, iteration: int | None = None) -> None:
-        """`iteration`: the op's pass over its site, if later ones have been counted since."""
+        """`iteration`: the op's pass over its site, where each site is one op's and later passes may have been counted."""
         node = origin.node
         origin.allowed = allowing.get()
         if self.scope == "test" and any(
@@ -127,7 +128,7 @@ class Recorder:
             origin.expected, origin.dropped_by = True, ("assert", node.site)
         if node.site and (passes := self.passes.get(node.site)):
             later = passes.count - (iteration or passes.count)
-            origin.iteration = max(self._leader(node.site, passes).count - later, 1)
+            origin.iteration = iteration or self._passes_of_line(node.site, passes)
             history = list(passes.operands)[: max(len(passes.operands) - later, 0)]
             alike = [operands for operands in history if len(operands) == len(node.operands)]
             for item in origin.evidence:
@@ -143,13 +144,14 @@ class Recorder:
         if self.first_origins.setdefault((origin.key, "kept"), origin) is origin:
             pin([origin])
 
-    def _leader(self, site: Site, passes: Passes) -> Passes:
-        """An op in a library may run many times for one pass of the user's line. The call's first op runs once."""
+    def _passes_of_line(self, site: Site, passes: Passes) -> int:
+        """An op in a library may run many times for one pass of the user's line, but most of a call's run once."""
         if site.library is None:
-            return passes
-        if passes.leader is None:
-            passes.leader = next(each for other, each in self.passes.items() if other and other.span == site.span)
-        return passes.leader
+            return passes.count
+        if passes.siblings is None or passes.siblings[0] != len(self.passes):
+            alike = [each for other, each in self.passes.items() if other and other.span == site.span]
+            passes.siblings = len(self.passes), alike
+        return min(passes.count, min(statistics.multimode(each.count for each in passes.siblings[1])))
 
     def _forget_old_nodes(self) -> None:
         for node in self.nodes[:-WINDOW]:

@@ -102,15 +102,25 @@ def chooses_a_replacement(site: Site) -> bool:
         if isinstance(part, ast.comprehension) and any(_covers(test, site) for test in part.ifs):
             return True  # a filter, as a mask is
         if isinstance(part, ast.IfExp) and _covers(part.test, site):
-            return not all(isinstance(each, ast.JoinedStr) or _is_text(each) for each in (part.body, part.orelse))
+            tested = _variables(part.test)
+            return any(_is_number(each) or tested & _variables(each) for each in (part.body, part.orelse))
     if not isinstance(statement, ast.If):
         return False
-    tested = {name for part in ast.walk(statement.test) if (name := dotted(part))}
+    tested = _variables(statement.test)
     return any(_replaces(inner, tested) for inner in (*statement.body, *statement.orelse))
 
 
-def _is_text(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+def _variables(node: ast.AST) -> set[str]:
+    """Without the functions that it calls, and their modules."""
+    called = {
+        part for call in ast.walk(node) if isinstance(call, ast.Call) and call.args for part in ast.walk(call.func)
+    }
+    return {name for part in ast.walk(node) if part not in called and (name := dotted(part))}
+
+
+def _is_number(node: ast.expr | None) -> bool:
+    node = node.operand if isinstance(node, ast.UnaryOp) else node
+    return isinstance(node, ast.Constant) and type(node.value) in (int, float)
 
 
 def _covers(node: ast.expr, site: Site) -> bool:
@@ -120,8 +130,7 @@ def _covers(node: ast.expr, site: Site) -> bool:
 
 def _replaces(statement: ast.stmt, tested: set[str]) -> bool:
     if isinstance(statement, ast.Return):
-        value = statement.value.operand if isinstance(statement.value, ast.UnaryOp) else statement.value
-        return isinstance(value, ast.Constant) and type(value.value) in (int, float)
+        return _is_number(statement.value)
     return isinstance(statement, ast.Assign) and bool(stored_names(statement) & tested)
 
 

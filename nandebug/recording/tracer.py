@@ -16,7 +16,7 @@ from nandebug.recording import evidence
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Blame, Taint, blame_for, joined, merge, relabel
 from nandebug.recording.flow import Elements, Flow, Term, opaque
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, LAZY_SIZE, NAN, finite_norm, first_true, is_inexact, kinds_of
+from nandebug.recording.scan import INF, LAZY_SIZE, NAN, finite_norm, first_true, is_inexact, kinds_of, scan
 
 # An op can make NaNs from Infs of many origins. Beyond this many, the rest share one.
 _MAX_CAUSES = 8
@@ -64,7 +64,11 @@ def inherit(node: Node, blames: Iterable[Blame]) -> None:
 def note_drops(node: Node, operands: Iterable[Node]) -> None:
     for operand in operands:
         for origin in operand.origins:
-            if origin not in node.origins and not any(made.inf is origin for made in node.origins):
+            if (
+                not origin.expected
+                and origin not in node.origins
+                and not any(made.inf is origin for made in node.origins)
+            ):
                 origin.dropped_by = node.op, node.site
                 if origin.kind == "inf" and node.nans and node.op not in ops.MOVES:
                     origin.marks |= {"overtaken"}  # by a NaN from elsewhere
@@ -238,6 +242,8 @@ def trace(
         node.mixed = True
     if tracing.made and is_inexact(output.values.dtype):
         node.norm = finite_norm(output.values)
+    elif node.norm is None and not node.origins and (norm := scan(output.values)) is not None and norm >= 0:
+        node.norm = norm
     return tracing.made
 
 

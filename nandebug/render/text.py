@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from nandebug.diagnose import numbers
 from nandebug.diagnose.cause import word
 from nandebug.diagnose.causes import explain
+from nandebug.diagnose.fixes import in_words_of
 from nandebug.diagnose.training import derivative_of
 from nandebug.diagnose.verdict import Diagnosis, Finding
 from nandebug.graph import Node, Origin, Result, Site
@@ -38,12 +39,15 @@ def help_for(finding: Finding) -> str:
     cause, outcome = explain(first), explain(last)
     meant = first.source == "constant" or first.allowed or outcome.slug == "fully_masked_row"
     meant = meant or "unselected_branch" in (outcome.slug, outcome.root)
-    return (outcome if meant else cause).help
+    site = (last if meant else first).node.site
+    return in_words_of(site.framework if site else "numpy", (outcome if meant else cause).help)
 
 
 def headline(finding: Finding) -> str:
     last, result = finding.chain[-1], finding.result
     summaries = list(dict.fromkeys(explain(origin).summary for origin in reversed(finding.chain)))
+    if finding.nan and finding.inf and finding.inf.source == "constant":
+        del summaries[1:]
     what = word(last)
     if result is None:
         subject = f"{what} at {location(last.node.site)}"
@@ -197,6 +201,7 @@ def _run_up(origin: Origin) -> str | None:
             best, widest = (item, logs), max(logs) - min(logs)
     if best is None:
         passes = max((len([size for size in item.run_up if size]) for item in origin.evidence), default=0)
+        passes *= all(None not in item.run_up[-2:] for item in origin.evidence if item.name)
         return f"Its operands kept their size over the last {passes} passes." if passes >= 8 else None
     item, logs = best
     bars = "".join(_BARS[round((size - min(logs)) / widest * (len(_BARS) - 1))] for size in logs)
@@ -226,7 +231,7 @@ def _spread(finding: Finding) -> str:
         text += " A comparison or a cast on the way turned it into ordinary-looking numbers."
     if result.how == "skipped":
         text += " No smaller scale can cure it."
-    if result.node.opaque and len(result.node.origins) > 1:
+    if result.node.opaque:
         through = "code that cannot be seen" if result.node.opaque == "input" else inert(result.node.opaque)
         text += f" Single elements could not be followed through {through}, so all that went into it is blamed."
     return text

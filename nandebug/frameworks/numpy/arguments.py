@@ -159,6 +159,8 @@ class Arguments:
         """One of Python's own numbers, which is leaving without any op having read it."""
         elements = self[number]
         assert elements.node is not None and elements.taint is not None
+        if not self._written and len(self.extra_nodes) == 1 and self.extra_nodes[0].size == 1:
+            return Held(number, self.extra_nodes[0], elements.taint.only)
         tracer.inherit(elements.node, elements.taint.blames.values())
         for _, origin, _ in self._written:
             recorder.log_origin(origin)

@@ -14,6 +14,7 @@ from nandebug.graph.values import Array
 from nandebug.recording import tracer
 from nandebug.recording.blame import Taint
 from nandebug.recording.flow import Elements
+from nandebug.recording.ledger import MARKS_MISSING
 from nandebug.recording.placement import Producer, calls_back, find_producer
 from nandebug.recording.places import Place, callee_of, writes_non_finite
 from nandebug.recording.recorder import Recorder
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from nandebug.frameworks.numpy.inputs import Inputs
 
 _LOADS = re.compile(r"load|read|fetch|parse|open|from_?(file|text|txt)", re.IGNORECASE)
-_MARKS_MISSING = ("pandas", "xarray", "polars")
 
 
 class Unseen:
@@ -118,7 +118,7 @@ class Unseen:
         if _LOADS.search(text.partition("(")[0]):
             return "input"
         calls = [other.library for other in self._recorder.passes if other and _on_line(other, site)]
-        if any(call and call.package in _MARKS_MISSING for call in calls):
+        if any(call and call.package in MARKS_MISSING for call in calls):
             return "fill"
         # A call that was given recorded values computed its result. Anything else is data.
         given = self._memory.holders_among(producer.arguments) if text.endswith(")") else []
@@ -155,7 +155,7 @@ def written_by(place: Place) -> Source:
         return "constant"
     if library is None:
         return "input"
-    return "fill" if library.package in _MARKS_MISSING else "library"
+    return "fill" if library.package in MARKS_MISSING else "library"
 
 
 def _narrow_to_survivors(fitting: Taint, elements: Elements, node: Node) -> None:

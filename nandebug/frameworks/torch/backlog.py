@@ -6,6 +6,7 @@ import torch
 
 from nandebug.frameworks.torch.blocks import Block, Ref
 from nandebug.frameworks.torch.steps import Step
+from nandebug.frameworks.torch.tensors import answers_at_once
 
 MAX_STEPS = 2000
 MAX_BYTES = 1 << 30
@@ -23,7 +24,7 @@ class Backlog:
 
     def add(self, step: Step) -> None:
         refs = [*step.reads, *(output.ref for output in step.outputs)]
-        if not self._steps and all(ref.tensor is None or ref.tensor.is_cpu for ref in refs):
+        if not self._steps and all(ref.tensor is None or answers_at_once(ref.tensor) for ref in refs):
             self._trace(step, [None if each.check is None else each.check.item() for each in step.outputs])
             return
         for ref in refs:

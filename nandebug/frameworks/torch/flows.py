@@ -28,7 +28,7 @@ _REDUCTIONS = _names("""sum nansum mean prod max min amax amin aminmax argmax ar
 _ALONG = _names("softmax safe_softmax log_softmax softmax_backward_data log_softmax_backward_data sort topk glu")
 _RUNNING = _names("cumsum cumprod logcumsumexp cummax cummin")
 # The arguments that hold elements.
-_MOVES = dict.fromkeys(
+_MOVES: dict[str, tuple[str, ...]] = dict.fromkeys(
     _names("index index_select gather take flip roll repeat tril triu masked_select diag_embed pixel_shuffle reshape"),
     ("self",),
 )
@@ -59,7 +59,7 @@ def flow_of(op: Op, named: Named, data: list[Elements], shape: tuple[int, ...]) 
         flow = family(op, named, data, ndim) if family else None
         if flow and flow.moved:
             flow.moved.labels = np.broadcast_to(flow.moved.labels, shape)
-    except (ValueError, TypeError, LookupError, RuntimeError):
+    except (ValueError, TypeError, LookupError, RuntimeError, AttributeError):
         flow = None
     if flow is None or len(flow.axes) != ndim or any(len(term.axes) != len(term.operand.shape) for term in flow.terms):
         flow = opaque(data, ndim)
@@ -101,7 +101,9 @@ def _where(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
     return Flow([], trailing(ndim), moved=Taint(selection(condition.values, *labels), blames))
 
 
-def _labels(elements: Elements, blames: dict[int, Blame]) -> torch.Tensor:
+def _labels(elements: Any, blames: dict[int, Blame]) -> torch.Tensor:
+    if not isinstance(elements, Elements):
+        return torch.zeros((), dtype=torch.int32, device="cpu")  # a finite Python number
     if elements.coords:
         raise ValueError
     if elements.taint is None:
@@ -143,7 +145,7 @@ def _reduction(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
 
 
 def _along(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
-    dim = named.get("dim", -1) % ndim
+    dim = range(ndim)[named.get("dim", -1)]
     terms = [Term(operand, range(ndim)) for operand in data]
     if op.aten in _RUNNING:
         return Flow(terms, range(ndim), running=dim)

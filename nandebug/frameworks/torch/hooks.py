@@ -59,7 +59,8 @@ class Watching(private.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(map(has_own_dispatch, types)) and private.schema_of(func) is not None:
-            return NotImplemented
+            # The subclass runs ops on its plain parts, and we see those.
+            return func(*args, **kwargs) if any(map(private.is_symbolic, types)) else NotImplemented
         observer, frame = self._observer, _caller()
         op = None if thread.mode is OURS or not _is_for(observer) else op_for(func)
         if op is not None and op.aten == "lift_fresh":
@@ -215,6 +216,31 @@ def _from_data(_: Any, __: Any, /, *args: Any, **kwargs: Any) -> Iterator[list[A
         _here.data = None
 
 
+def _unwatched(function: Any, operator: Any) -> Callable[..., Any]:
+    """Under any mode these compute their vectors too, and so round differently. They are run without, and told of."""
+    original, op = callable_twin(function), op_for(operator)
+
+    @functools.wraps(function)
+    @hidden
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        plain = args and type(args[0]) is torch.Tensor and not args[0].requires_grad and "out" not in kwargs
+        observers, frame = _observers() if plain and not private.has_no_memory(args[0]) else [], _caller()
+        steps = [_run(observer, TorchObserver.before, op, args[:1], {}, frame) for observer in observers]
+        try:
+            with private.without_modes() if observers else contextlib.nullcontext():
+                result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error, 1)
+            for observer, each in zip(observers, steps, strict=True):
+                _run(observer, TorchObserver.failed, each or [])
+            raise
+        for observer, each in zip(observers, steps, strict=True):
+            _run(observer, TorchObserver.after, each or [], result, 0.0, frame)
+        return result
+
+    return hook
+
+
 _batches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
@@ -247,4 +273,8 @@ def type_hooks() -> list[tuple[type, dict[str, Any]]]:
 def function_hooks() -> list[tuple[Any, type]]:
     arounds: dict[Any, Around] = dict.fromkeys((torch.autograd.backward, torch.autograd.grad), _in_backward)
     arounds |= dict.fromkeys((torch.tensor, torch.as_tensor, torch.from_numpy), _from_data)
-    return [(each, calling(each, _hook(callable_twin(each), around, each))) for each, around in arounds.items()]
+    made = {each: _hook(callable_twin(each), around, each) for each, around in arounds.items()}
+    for name in ("eigvalsh", "svdvals"):
+        function = getattr(torch.linalg, name)
+        made[function] = _unwatched(function, getattr(torch.ops.aten, f"linalg_{name}").default)
+    return [(each, calling(each, hook)) for each, hook in made.items()]

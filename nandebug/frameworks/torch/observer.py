@@ -16,11 +16,11 @@ from nandebug.frameworks.torch.blocks import Block, Blocks, Layout, Mark, Ref, l
 from nandebug.frameworks.torch.catalog import Action, Op
 from nandebug.frameworks.torch.sites import Sites
 from nandebug.frameworks.torch.steps import Number, Output, Step
-from nandebug.frameworks.torch.tensors import dense_part, number_type, squares_or_norm
+from nandebug.frameworks.torch.tensors import answers_at_once, dense_part, number_type, squares_or_norm
 from nandebug.frameworks.torch.tracing import Tracing
 from nandebug.frameworks.torch.training import Training
 from nandebug.graph import Node, ops
-from nandebug.recording.places import Place
+from nandebug.recording.places import Place, callee_of
 from nandebug.recording.scan import LAZY_SIZE, SMALL
 
 _COMPUTED_WITH = {"self", "other", "exponent", "scalar", "scalars"}
@@ -36,6 +36,7 @@ class TorchObserver:
         self.tracing = Tracing(host, self.blocks)
         self.backlog = Backlog(self.tracing.trace)
         self.training = Training(self)
+        self._collective: Node | None = None  # the latest
 
     def before(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> list[Step]:
         differentiable = any(getattr(each, "requires_grad", False) for each in _tensors(args))
@@ -51,7 +52,8 @@ class TorchObserver:
         count = len(args[0])
         lists = {name for name, each in named.items() if isinstance(each, list | tuple) and len(each) == count}
         items = ({name: each[i] if name in lists else each for name, each in named.items()} for i in range(count))
-        return [self._step(op, item, place) for item in items]
+        places = [place, *(self.sites.again() for _ in range(count - 1))]
+        return [self._step(op, item, each) for item, each in zip(items, places, strict=False)]
 
     def _step(self, op: Op, named: dict[str, Any], place: Place) -> Step:
         step = Step(op, place, self.recorder.next_id)
@@ -63,7 +65,7 @@ class TorchObserver:
         for _, target in step.targets:
             block = target.block
             doomed = [ref for ref in step.reads if ref.block is block]
-            on_cpu = target.tensor is not None and target.tensor.is_cpu
+            on_cpu = target.tensor is not None and answers_at_once(target.tensor)
             trusted = on_cpu and op.name in ops.SELF_EVIDENT and not (block.shadows or block.unseen or block.waiting)
             if trusted and math.prod(target.layout[1]) > SMALL:
                 for ref in doomed:
@@ -84,7 +86,9 @@ class TorchObserver:
         if isinstance(argument, list | tuple):
             return [self._operand(step, op, name, item, written) for item in argument]
         is_number = type(argument) in (int, float, complex) and name not in ("ord", "p")
-        if is_number and (not cmath.isfinite(argument) or (op.pointwise and name in _COMPUTED_WITH)):
+        if is_number and (
+            not cmath.isfinite(argument) or (op.pointwise and name in _COMPUTED_WITH and "addc" not in op.aten)
+        ):
             step.numbers.append(Number(argument, self.host.inputs.holder(argument).node))
             return step.numbers[-1]
         return argument
@@ -115,6 +119,8 @@ class TorchObserver:
                 block.state, block.whole = node, ref.layout
             if parent is None:
                 self.host.inputs.name_by_variable(tensor, node)
+                if self._collective and not self.sites.path_of(tensor) and _awaits(self.host.inputs.frame, place):
+                    block.unseen = "collective", self._collective  # the backend's own buffer for the result
                 if scan and not (lazily and node.size > LAZY_SIZE and not self.recorder.keeps_values):
                     self._check(output)
                 else:
@@ -145,6 +151,8 @@ class TorchObserver:
             self.host.inputs.place, self.host.inputs.frame = step.place, frame
             if op.action is Action.NUMBER:
                 self.backlog.flush()
+                for ref in (ref for ref in step.reads if ref.node.origins):
+                    self.host.inputs.name_by_variable(ref.tensor, ref.node)
                 self.tracing.left(step.reads, "number", step.place, result)
                 continue
             returned = list(_tensors(result[position] if op.each and result else result))
@@ -163,7 +171,8 @@ class TorchObserver:
         outputs = [Output(ref) for ref in refs if ref.block not in written]
         for name, target in step.targets:
             current = next((ref for ref in refs if ref.block is target.block), target)
-            if target.block() is not None and target.block.nbytes == target.block().nbytes() and not target.indices:
+            storage = target.block()
+            if storage is not None and target.block.nbytes == storage.nbytes() and not target.indices:
                 outputs.append(Output(current, name))
         for output in outputs:
             shared = any(ref.block is output.ref.block for ref in step.reads)
@@ -183,9 +192,11 @@ class TorchObserver:
         recorder.next_id += len(step.reads)
         recorder.count_op(step.place.site, operands)
         step.iteration = recorder.passes[step.place.site].count
+        alpha = step.named.get("alpha")
+        name = "subtract" if op.name == "add" and isinstance(alpha, int | float) and alpha < 0 else op.name
         for position, output in enumerate(outputs):
             ref, block = output.ref, output.ref.block
-            node = self._node(op.name, operands, ref, step.place)
+            node = self._node(name, operands, ref, step.place)
             node.seconds = seconds / len(outputs)
             if len(outputs) > 1 and not (op.keeps_notes and position == 0):
                 node.output = position
@@ -226,6 +237,8 @@ class TorchObserver:
         block.views[ref.layout] = node
         if unseen:
             block.unseen = unseen, node
+        if unseen == "collective":
+            self._collective = node
 
     def failed(self, steps: list[Step]) -> None:
         """The op raised. If that ends the program, its arguments are results."""
@@ -268,6 +281,11 @@ class TorchObserver:
             if block is not None and layout is not None and (node := block.views.get(layout, block.state)):
                 marks.append(Mark(block, layout, node))
         return marks
+
+
+def _awaits(frame: FrameType | None, place: Place) -> bool:
+    module = str(frame.f_globals.get("__name__")) if frame else ""
+    return module.startswith("torch.distributed") or callee_of(place.site) == "wait"
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

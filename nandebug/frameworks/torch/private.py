@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that we use. tests/test_torch_private.py fails when one changes."""
+"""Every private name of PyTorch that we use. The torch tests use each, and so fail when one changes."""
 
 from collections.abc import Callable
 from types import FrameType
@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator: type = _BaseDataLoaderIter
 COMPILER_MODULE = "torch._dynamo"
-next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 # The node of the backward graph that is running in this thread, if any.
 running_derivative: Callable[[], Any] = torch._C._current_autograd_node
 without_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
 
 
-class Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     @classmethod
@@ -67,8 +69,14 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+def is_symbolic(cls: type) -> bool:
+    """Such tensors hold no numbers, and their ops are for a mode beneath ours to run."""
+    return issubclass(cls, FakeTensor | FunctionalTensor)
+
+
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    """A wrapper of `torch.func`, or autograd's stand-in for zeros."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor()
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
@@ -77,4 +85,4 @@ def stored_values(sparse: torch.Tensor) -> torch.Tensor:
 
 
 def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
-    return (sparse if sparse.layout is torch.sparse_coo else sparse.to_sparse_coo())._indices()
+    return (sparse if sparse.layout is torch.sparse_coo else sparse.to_sparse_coo())._indices()  # type: ignore[no-untyped-call]

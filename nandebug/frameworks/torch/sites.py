@@ -15,6 +15,7 @@ from nandebug.recording.places import Place, place_of
 from nandebug.recording.recorder import Recorder
 
 MAX_FORWARD_OPS = 200_000
+MAX_ORDINAL = 2000
 EAGER = "torch.compile'd code ran eagerly to be watched, so its compiled kernels were not checked"
 
 
@@ -22,6 +23,9 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[str] = []
         self.step: tuple[weakref.ref[Any], CodeType] | None = None  # the optimizer, and the code that runs its step
+        self.context: object = None
+        self.key: Any = None  # of the latest op
+        self.ordinals: dict[object, int] = {}  # how often each op has run in this context
         self.numbered = -1  # the last of this thread's sequence numbers that has a site
         self.latest: tuple[Place, str | None] | None = None
 
@@ -66,6 +70,7 @@ class Sites:
 
     def begin_step(self, optimizer: Any, frame: FrameType) -> None:
         self.thread.step = weakref.ref(optimizer), frame.f_code
+        self.thread.context = None
 
     def stepping(self, frame: FrameType | None) -> Any:
         """The optimizer whose step is running. One that raised never said that it had ended."""
@@ -97,10 +102,25 @@ class Sites:
         # A closure's ops run with gradients on.
         if thread.step and derivative is None and not (module or torch.is_grad_enabled()) and self.stepping(frame):
             phase = "optimizer"
-        key = base, op, module, phase, name
-        variant = self._variants.get(key)
+        # A library or a derivative may run one op many times for a pass of the user's line: once for each weight.
+        context = base.point, module, derivative and private.sequence_number_of(derivative)
+        if context != thread.context or (base.direct and phase == "forward"):
+            thread.context, thread.ordinals = context, {}
+        thread.key = base, op, module, phase, name
+        return self._variant(frame)
+
+    def again(self) -> Place:
+        """For the next item of a foreach op."""
+        return self._variant(None)
+
+    def _variant(self, frame: FrameType | None) -> Place:
+        thread = self.thread
+        ordinal = thread.ordinals[thread.key] = min(thread.ordinals.get(thread.key, -1) + 1, MAX_ORDINAL)
+        variant = self._variants.get((thread.key, ordinal))
         if variant is None:
-            variant = self._variants[key] = base.variant(module=module, phase=phase, derivative=name)
+            base, _, module, phase, name = thread.key
+            variant = base.variant(framework="torch", module=module, phase=phase, derivative=name)
+            self._variants[thread.key, ordinal] = variant
             if _under_compile(frame):
                 self._recorder.unchecked[EAGER] = False
         return variant

@@ -35,7 +35,12 @@ def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
         return private.stored_values(tensor) if tensor.layout in _SPARSE and not tensor.is_meta else None
     if tensor.is_meta or tensor.is_nested or number_type(tensor.dtype) is None:
         return None
-    return None if private.is_functorch_wrapper(tensor) else tensor
+    return None if private.has_no_memory(tensor) else tensor
+
+
+def answers_at_once(tensor: torch.Tensor) -> bool:
+    """Whether its numbers can be read without waiting for a device."""
+    return tensor.is_cpu
 
 
 def squares_or_norm(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -59,7 +64,7 @@ def to_array(tensor: torch.Tensor) -> Array:
     copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", memory_format=torch.contiguous_format, copy=True)
     scalar: Any = number_type(copy.dtype)
     if scalar.__module__ == "ml_dtypes":
-        return copy.view(_BITS[copy.dtype.itemsize]).numpy().view(scalar)
+        return np.asarray(copy.view(_BITS[copy.dtype.itemsize]).numpy().view(scalar))
     return copy.numpy()
 
 

@@ -121,7 +121,8 @@ class Tracing:
             origin.expected = origin.inf is not None and origin.inf.expected
         for origin in node.origins:
             dropped = origin.inf or origin
-            if step.place.site.phase == "backward" and dropped.dropped_by and dropped.dropped_by[0] in _SELECTORS:
+            selector, site = dropped.dropped_by or ("", None)
+            if step.place.site.phase == "backward" and selector in _SELECTORS and site and site.phase == "forward":
                 origin.marks |= {"unselected_branch"}
             if output.name in ("running_mean", "running_var"):
                 origin.marks |= {"poisoned_statistics"}
