@@ -6,12 +6,12 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import contextlib
 import sys
-import time
 import warnings
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
+from timing import best_times
 
 import nandebug
 
@@ -90,17 +90,6 @@ STEPS = {
     "scikit-learn fit, 20,000 rows": lambda: classifier(20_000),
     "one small op": lambda: lambda: np.ones(1),
 }
-
-
-def best_times(block, contexts, rounds=7):
-    best = [float("inf")] * len(contexts)
-    for _ in range(rounds):
-        for number, context in enumerate(contexts):
-            start = time.perf_counter()
-            with context():
-                block()
-            best[number] = min(best[number], time.perf_counter() - start)
-    return best
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ def expression(origin: Origin) -> str:
     """The op with the numbers of the origin's first element."""
     op, values = origin.node.op, [numbers.value_of(item) for item in origin.evidence]
     if any(item.count != 1 for item in origin.evidence):
+        # Beside a run of numbers, a bias or a scale says little.
+        values = [numbers.value_of(e) for e in origin.evidence if e.count != 1 or "finite" not in e.traits]
         return f"{op} of {' with '.join(dict.fromkeys(values))}"
     values *= 2 if op in SIGNS and len(values) == 1 else 1  # as in `x / x`
     if op in SIGNS and len(values) == 2:

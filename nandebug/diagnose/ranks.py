@@ -18,10 +18,16 @@ def diagnose_ranks(graphs: Sequence[Graph], *, strict: bool = False, infs: bool 
     for finding in (_sender(finding, sent) for diagnosis in each.values() for finding in diagnosis.findings):
         first = finding.chain[0]
         findings.setdefault((first.rank, line_of(finding.chain[-1])), finding)
-    # Of faults on several ranks, the first to be sent began it. What only arrived is never first.
-    found = sorted(findings.values(), key=lambda f: (f.chain[0].source == "collective", _sent_at(f)))
+    # What only arrived is an echo of a fault that some rank made. Of those, the first to be sent began it.
+    made_here = [finding for finding in findings.values() if finding.chain[0].source != "collective"]
+    found = sorted(made_here or findings.values(), key=_sent_at)
     blamed = {(origin.rank, line_of(origin)) for finding in found for origin in finding.chain}
-    harmless = {line_of(o): o for d in each.values() for o in d.harmless if (o.rank, line_of(o)) not in blamed}
+    harmless = {
+        line_of(o): o
+        for d in each.values()
+        for o in d.harmless
+        if (o.rank, line_of(o)) not in blamed and o.source != "collective"
+    }
     unchecked = [f"rank {rank}: {text}" for rank, diagnosis in each.items() for text in diagnosis.unchecked]
     missing = sorted(set(range(max(graph.ranks or 0 for graph in graphs))) - set(each))
     unchecked += [f"rank {rank} saved no graph" for rank in missing]

@@ -198,7 +198,7 @@ class Tracing:
         wrong = misfits(taint.labels, kinds) if taint else kinds != 0
         elements.taint = taint and Taint(np.array(taint.labels), taint.blames)
         if not wrong.any():
-            if ref.node.nans is None:
+            if is_new or ref.node.nans is None:
                 tracer.describe(ref.node, elements, kinds)
             return elements
 

@@ -1,6 +1,7 @@
 """The results of training: the loss, the gradients that an optimizer is about to apply, and the weights."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,13 +10,16 @@ from nandebug.frameworks.torch.blocks import Mark, Ref
 from nandebug.frameworks.torch.steps import Step
 from nandebug.graph import Node, Origin
 from nandebug.graph.node import How
+from nandebug.recording.frames import user_frames
 from nandebug.recording.places import Place
+from nandebug.recording.variables import Variables
 
 if TYPE_CHECKING:
     from nandebug.frameworks.torch.observer import TorchObserver
 
 # Without one good step, this many skipped for something other than an overflow are a scaler that cannot recover.
 _HOPELESS_STEPS = 3
+_LEAVES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Training:
@@ -66,6 +70,12 @@ class Training:
     def _name_gradients(self, place: Place) -> None:
         for root in list(self._observer.sites.roots):
             list(self._bad(self._gradients(root.parameters()), place))
+        for frame in islice(user_frames(self._observer.host.inputs.frame), 1):
+            with Variables(frame) as variables:
+                leaves = {
+                    name: each for name, each in variables.locals.items() if type(each) in _LEAVES and each.is_leaf
+                }
+            list(self._bad(((leaf.grad, f"{name}.grad") for name, leaf in leaves.items()), place))
 
     def _gradients(self, parameters: Iterable[torch.Tensor]) -> Iterator[tuple[Any, str | None]]:
         for parameter in parameters:
