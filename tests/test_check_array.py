@@ -36,6 +36,13 @@ def test_elements_that_are_not_part_of_the_array_do_not_count():
     assert nandebug.check_array(np.ones((0, 3))) is None
 
 
+def test_duplicate_entries_are_summed():
+    matrix = scipy.sparse.coo_array(([np.inf, -np.inf], ([0, 0], [0, 0])), shape=(1, 1))
+    with pytest.raises(nandebug.NonFiniteError, match="1 NaN and 0 Inf"):
+        nandebug.check_array(matrix, infs=False)
+    assert matrix.nnz == 2
+
+
 def test_scalars_and_things_that_are_not_numbers():
     with pytest.raises(nandebug.NonFiniteError, match="NaN in"):
         nandebug.check_array(float("nan"))

@@ -32,6 +32,8 @@ def test_run_reports_on_standard_error_and_writes_nothing_unasked(cli, script, t
         ("import numpy as np, threading; threading.Timer(0.2, lambda: np.log(-np.ones(1))).start()", 1, "spoiled"),
         ("import numpy as np, concurrent.futures as f; p = f.ThreadPoolExecutor(); p.submit(np.ones, 1)", 0, "clean"),
         ("import numpy as np, os, sys\nnp.ones(1)\nif not os.fork(): sys.exit()\nos.wait()", 3, "unchecked"),
+        ("import numpy as np, sys; np.ones(1); sys.stderr.close()", 0, "clean"),
+        ("import ml_dtypes as m; zero = m.bfloat16(0); print(zero / zero)", 1, "spoiled"),
         ("import numpy as np, os; os.chdir('/'); np.ones(1)", 0, "clean"),
     ],
 )
@@ -171,6 +173,7 @@ def test_a_closed_pipe_is_no_error():
         ("debugprint good.nangraph --node nothing", "no node is named"),
         ("run", "name a script"),
         ("run gone.py", "gone.py: No such file"),
+        ("run empty", "__main__.py: No such file"),
         ("run -m gone", "no module named 'gone'"),
         ("run --strikt program.py", "no such option: --strikt"),
         ("run --json program.py", "name a script"),
@@ -194,8 +197,13 @@ def test_help_and_import_load_no_numpy(python):
     assert (ran.status, "debugprint" in ran.out, "numpy" in ran.err) == (0, True, False)
 
 
-def test_a_sample_checks_and_prints_without_scipy(python):
-    code = "import sys; sys.modules['scipy'] = None; from nandebug.cli import main; main()"
+def test_samples_check_and_print_without_scipy_or_torch(python):
+    code = "import sys; sys.modules['scipy'] = sys.modules['torch'] = None; from nandebug.cli import main; main()"
     sample = SAMPLES / "sparse_normalise.nangraph"
     assert python("-c", code, "check", sample).out.startswith("NaN in")
     assert "sparse, " in python("-c", code, "debugprint", "--print-test-value", sample).out
+    sample = SAMPLES / "torch_half_overflow.nangraph"
+    assert "in module mlp.wo" in python("-c", code, "check", sample).out
+    assert (
+        "'mlp.wo.weight' <VALUE: shape (4, 8), [[" in python("-c", code, "debugprint", "--print-test-value", sample).out
+    )

@@ -24,6 +24,8 @@ TESTS = """
 
     def test_expected():
         assert np.isnan(np.log(x)[1])
+        with pytest.warns(RuntimeWarning):
+            np.sqrt(x)
 
     @pytest.mark.allow_nan
     def test_allowed():

@@ -193,6 +193,15 @@ def test_an_op_is_not_blamed_for_a_nan_that_unseen_code_put_in_its_operand(size)
     assert (source(origin), origin["phase"], origin["index"]) == ("x.flat[1] = np.nan", "input", [1])
 
 
+def test_a_view_of_memory_that_changed_unseen_is_labelled_as_it_is():
+    with nandebug.record() as graph:
+        x = np.ones((2, 2)) * 2
+        x.flat[0] = np.nan
+        y = x.T + 1
+    assert [node.nans for node in graph] == [np.isnan(node.value).sum() for node in graph]
+    assert source(culprit(graph)) == "x.flat[0] = np.nan"
+
+
 def test_an_input_is_placed_where_it_was_loaded(tmp_path):
     np.save(tmp_path / "x.npy", [[1, 2], [np.nan, 4]])
 

@@ -244,6 +244,38 @@ def test_arrays_can_be_resized_during_and_after(recording):
     assert (a.tolist(), c.tolist()) == ([2, 2, 2, 0, 0, 0], [1, 1])
 
 
+def test_an_array_that_holds_a_nan_can_be_resized(recording):
+    with recording():
+        x = np.sqrt(np.array([1.0, -1]))
+        x[1:] + 1
+        x.resize(4)
+    assert x[2:].tolist() == [0, 0]
+
+
+def test_the_programs_own_index_is_asked_once(recording):
+    class Counter:
+        asked = 0
+
+        def __index__(self):
+            self.asked += 1
+            return 0
+
+    with recording():
+        x, index = np.array([1.0, np.nan]), Counter()
+        x[index] = x[index]
+    assert index.asked == 2
+
+
+def test_a_huge_broadcast_is_not_scanned_or_copied_whole(recording):
+    with recording():
+        assert np.broadcast_to(np.float64(1), (10**6, 10**6))[5, 7] == 1
+
+
+def test_methods_can_be_pickled(recording):
+    with recording():
+        assert pickle.loads(pickle.dumps(np.ndarray.sum))(np.ones(2)) == 2
+
+
 def test_sequences_and_iteration_behave_as_before(recording):
     with recording():
         x = np.array([1.0, np.nan, 3.0])

@@ -57,7 +57,10 @@ HANDLED = [
     "assert np.log(x + 1)[1] == -np.inf",
     "for v in gappy:\n    if not np.isnan(v):\n        print(v)",
     "for v in gappy.tolist():\n    if not math.isnan(v):\n        print(v)",
-    "print((gappy > 2).sum())",
+    "print((gappy > 2).sum(), (gappy * 2 > 2).sum())",
+    "print(np.mean([v for v in np.sqrt(x) if not np.isnan(v)]))",
+    "y = np.sqrt(x); assert np.isnan(y[1])",
+    "y = np.sqrt(x)\nassert y[1] != y[1]",
     "r = np.sqrt(x).sum()\nif np.isnan(r):\n    r = 0.0",
     "r = np.sqrt(x).sum()\nprint(0 if np.isnan(r) else r)",
     "best = np.full(3, np.inf); print(best, best + 1, best[0], np.minimum(best, x))",
@@ -106,6 +109,10 @@ SPOILED = [
     "np.testing.assert_allclose(np.sqrt(x), np.sqrt(x) * 1)",
     "assert np.allclose(np.sqrt(x), np.sqrt(x) * 1, equal_nan=True)",
     "print(np.sqrt(x) * (x > 0))",
+    "z = np.sqrt(x); print(np.where(z > 0, z, 0).sum())",
+    "z = np.sqrt(x).sum()\nprint('outlier' if z > 3 else 'fine')",
+    "s = np.sqrt(pd.Series(-x * x))\nprint(s.mean())",
+    "from scipy.integrate import odeint\ndef rate(y, t):\n    return -np.sqrt(y) - 1\nys = odeint(rate, 1.0, np.linspace(0, 5, 9))\nprint(ys)",
     "print(stats.sem(np.sqrt(x)))",
     "print(stats.spearmanr(np.sqrt(x), x).pvalue)",
     "print(np.asarray(np.ma.masked_invalid(np.sqrt(x)) * 2).sum())",
@@ -122,6 +129,7 @@ def test_spoiled(graph_of, program):
     [
         ("gappy.sum()", "nan_in_input"),
         ("print(gappy)", "nan_in_input"),
+        ("weights = x * (gappy @ x); print((weights > 0).mean())", "nan_in_input"),
         ("buffer = np.full(3, np.nan); buffer[0] = 1; print(buffer)", "constant"),
         ("loss = (x + np.array([0, np.inf, 0])).sum()", "constant"),
         ("print(pd.Series(x).shift(1))", "missing_value"),
@@ -171,6 +179,39 @@ def test_an_opaque_op_blames_all_that_went_in_and_says_so():
     with nandebug.record() as graph:
         print(np.convolve(np.sqrt(np.array([1.0, -1, 4])), [1, 1]))
     assert "could not be followed through convolve" in " ".join(str(nandebug.check(graph)).split())
+
+
+def test_of_one_ops_nans_the_one_that_mattered_is_shown():
+    with nandebug.record() as graph:
+        print(np.sqrt(np.array([-1.0, 4, 9, -16]))[1:].sum())
+    assert (culprit(graph)["index"], culprit(graph)["count"]) == ([3], 2)
+    assert "sqrt(-16)" in culprit(graph)["message"]
+
+
+def test_weights_that_a_block_steps_are_results_whatever_read_them():
+    weights, gradient = np.ones(2), np.array([0.0, 1])
+    with pytest.raises(nandebug.NonFiniteError, match="NaN in `weights`"), nandebug.watch():
+        weights -= gradient / np.abs(gradient)
+        print(weights[1])
+
+
+def test_a_position_in_a_table_is_its_row_and_column():
+    with nandebug.record() as graph:
+        frame = pd.DataFrame({"a": [1.0, 2, 3, 4], "b": [1.0, 2, 3, -4]})
+        logs = np.log(frame)
+        print(logs.to_numpy().sum())
+    assert (culprit(graph)["index"], culprit(graph)["column"]) == ([3, 1], "b")
+    with nandebug.record() as graph:
+        frame = frame[frame.a > 2].copy()
+        frame["c"] = pd.Series([10.0, 20])
+        print(frame.c.mean())
+    assert source(culprit(graph)).startswith('frame["c"]')
+
+
+def test_a_wrong_shape_is_not_put_down_to_a_nan():
+    with pytest.raises(ValueError, match="broadcast") as raised, nandebug.watch():
+        np.sqrt(np.array([1.0, -1])) + np.ones(3)
+    assert not hasattr(raised.value, "__notes__")
 
 
 def test_strict_infs_and_outputs():

@@ -71,7 +71,7 @@ FIXES = {
     "all_targets_ignored": 'skip such batches, or use reduction="sum" and divide by max(count, 1). '
     f"{_CHANGES} only for those batches.",
     "impossible_alignment": f"drop such samples, or pass zero_infinity=True. {_CHANGES} only for those samples.",
-    "poisoned_statistics": "keep the bad batch out, and call reset_running_stats() or load a checkpoint from before it. "
+    "poisoned_statistics": "keep the bad batch out, and call reset_running_stats() or load an earlier checkpoint. "
     f"{_CHANGES} only by leaving that batch out.",
     "lost_epsilon": f"compute this part in a wider type, or take the guard from finfo(dtype).eps. {_SAME}",
     # For what lies one step further back.

@@ -37,11 +37,14 @@ class Place:
         self.names = names  # the variables that the expression may mention
         self.writes_non_finite = writes_non_finite(text)
 
-    def variant(self, *, direct: bool | None = None, **changes: Any) -> "Place":
-        """With these fields of its site changed."""
-        other = copy.copy(self)
-        other.site = replace(self.site, **changes) if changes else self.site
-        other.direct = (self.direct and other.site.phase != "backward") if direct is None else direct
+    def variant(self, *, direct: bool | None = None, ordinal: object = None, **changes: Any) -> "Place":
+        """With these fields of its site changed. Each `ordinal` has a site, and so a count of passes, of its own."""
+        key = self, direct, ordinal, *changes.values()
+        other: Place | None = self.point.places.get(key)
+        if other is None:
+            other = self.point.places[key] = copy.copy(self)
+            other.site = replace(self.site, **changes) if changes else self.site
+            other.direct = (self.direct and other.site.phase != "backward") if direct is None else direct
         return other
 
 

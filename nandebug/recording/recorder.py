@@ -119,7 +119,7 @@ class Recorder:
             self._budget += size
 
     def log_origin(self, origin: Origin, iteration: int | None = None) -> None:
-        """`iteration`: the op's pass over its site, where each site is one op's and later passes may have been counted."""
+        """`iteration`: the op's pass over its site, given where later passes may have been counted since."""
         node = origin.node
         origin.allowed = allowing.get()
         if self.scope == "test" and any(

@@ -8,7 +8,7 @@ from nandebug.frameworks.torch.blocks import Block, Ref
 from nandebug.frameworks.torch.steps import Step
 from nandebug.frameworks.torch.tensors import answers_at_once
 
-MAX_STEPS = 2000
+MAX_STEPS = 500  # well inside the recorder's window, so that no waiting node loses its operands
 MAX_BYTES = 1 << 30
 
 

@@ -118,8 +118,10 @@ class Sites:
         ordinal = thread.ordinals[thread.key] = min(thread.ordinals.get(thread.key, -1) + 1, MAX_ORDINAL)
         variant = self._variants.get((thread.key, ordinal))
         if variant is None:
-            base, _, module, phase, name = thread.key
-            variant = base.variant(framework="torch", module=module, phase=phase, derivative=name)
+            base, op, module, phase, name = thread.key
+            variant = base.variant(
+                ordinal=(op, ordinal), framework="torch", module=module, phase=phase, derivative=name
+            )
             self._variants[thread.key, ordinal] = variant
             if _under_compile(frame):
                 self._recorder.unchecked[EAGER] = False
