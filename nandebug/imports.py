@@ -13,7 +13,11 @@ _running: set[str] = set()
 class AfterImport:
     """Calls `callback(module)` at once if `name` is imported, and otherwise when its import ends."""
 
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+    def __init__(
+        self, name: str, callback: Callable[[ModuleType], None], on_undo: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """`on_undo` is given what stops the wait, before there is anything to stop."""
+        on_undo(self._cancel)
         self._name = name
         self._callback = callback
         module = sys.modules.get(name)
@@ -22,7 +26,7 @@ class AfterImport:
         else:
             sys.meta_path.insert(0, self)
 
-    def cancel(self) -> None:
+    def _cancel(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
@@ -53,7 +57,7 @@ class AfterImport:
                 _running.discard(name)
             for waiting in sys.meta_path[::-1]:
                 if isinstance(waiting, AfterImport) and waiting._name == name:
-                    waiting.cancel()
+                    waiting._cancel()
                     waiting._callback(module)
 
         loader.exec_module = exec_module

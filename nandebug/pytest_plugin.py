@@ -139,7 +139,7 @@ class Checker:
             for verdict in ("spoiled", "clean", "unchecked")
             if self._verdicts[verdict]
         ]
-        why = " (no NumPy op ran, or some ran in another process)" * bool(self._verdicts["unchecked"])
+        why = " (no array op ran, or some ran in another process)" * bool(self._verdicts["unchecked"])
         terminalreporter.write_line(f"nandebug: {', '.join(counts) or 'no test was checked'}{why}")
 
 

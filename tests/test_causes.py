@@ -319,9 +319,8 @@ FAULTS = {
 
 
 def poisoned_norm():
-    with unrecorded():
-        norm = torch.nn.BatchNorm1d(1).eval()
-        norm.running_var.fill_(torch.nan)
+    norm = unrecorded(torch.nn.BatchNorm1d, 1).eval()
+    unrecorded(norm.running_var.fill_, torch.nan)
     return norm
 
 
@@ -342,7 +341,7 @@ def recorded(folder, setting, statement):
     return recording.graph
 
 
-@pytest.mark.parametrize("fix", [fix for fix in FIXES if fix != "other_rank"])  # that one is in test_torch_ranks.py
+@pytest.mark.parametrize("fix", [fix for fix in FIXES if fix not in ("other_rank", "earlier_gradient")])
 def test_the_fault_triggers_its_cause_and_the_fix_clears_it(fix, tmp_path):
     slug, words, setting, fault, mended = FAULTS[fix]
     graph = recorded(tmp_path, setting, fault)

@@ -141,6 +141,7 @@ CROSSINGS = {
     "scalars": lambda array: torch.tensor([array[0], array[1]]),
     "there and back": lambda array: np.exp(torch.tensor(array).exp().cpu().numpy()),
     "asarray": lambda array: np.asarray(torch.tensor(array).cpu()),
+    "as a number": lambda array: torch.ones(2) * array.sum(),
     "item": lambda array: np.array([0, torch.tensor(array).sum().item()]),
 }
 
@@ -152,6 +153,35 @@ def test_a_value_keeps_its_history_across_frameworks(device, route):
         print((CROSSINGS[route](roots) * 2).sum())
     assert source(culprit(graph)).startswith("roots = np.sqrt")
     assert graph.outputs[-1].origins[0].node is graph["roots"]
+
+
+def test_shared_memory_keeps_its_history_both_ways():
+    with nandebug.record() as graph:
+        x = torch.ones(2)
+        a = x.numpy()
+        a[:] = np.log(a - 2)
+        print(x.sum().item())
+    assert source(culprit(graph)) == "a[:] = np.log(a - 2)"
+    with nandebug.record() as graph:
+        a = -np.ones(2)
+        torch.from_numpy(a).sqrt_()
+        print(a.sum())
+    assert culprit(graph)["op"] == "sqrt"
+
+
+def test_lazy_modules_and_subclasses_do_not_see_our_ops():
+    calls = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            calls.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    with nandebug.watch():
+        nn.LazyLinear(3)(torch.ones(2))
+        torch.ones(2).as_subclass(Logged).exp()
+    assert calls == ["exp"]
 
 
 def test_an_op_is_not_blamed_for_what_numpy_wrote_into_its_operand():

@@ -47,6 +47,19 @@ def test_watch_raises_before_the_optimizer_applies_bad_gradients(device, sort, t
         step(torch.rand(4, 3) + 1)
 
 
+def test_the_weights_survive_an_inf_and_the_programs_own_hook():
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    weight.grad = torch.tensor([torch.inf, 0])
+    with pytest.raises(nandebug.NonFiniteError, match="watch the forward and backward"), nandebug.watch(infs=False):
+        optimizer.step()
+    optimizer.register_step_pre_hook(lambda *_: setattr(weight, "grad", torch.zeros(2) / 0))
+    weight.grad = torch.ones(2)
+    with pytest.raises(nandebug.NonFiniteError, match="0 / 0"), nandebug.watch():
+        optimizer.step()
+    assert (weight.tolist(), len(optimizer._optimizer_step_pre_hooks)) == ([1, 1], 1)
+
+
 def test_run_stop_saves_the_weights_too(run):
     ran = run(
         """

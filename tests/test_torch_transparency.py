@@ -119,6 +119,7 @@ def test_compiled_code_is_watched_eagerly_and_runs_compiled_afterwards():
     assert (runs, raised.value.report.unchecked) == ([], [EAGER])
     compiled(torch.ones(1))
     with nandebug.watch():
+        torch.compiler.set_stance("default")
         compiled(torch.ones(1))
     compiled(torch.ones(1))
     assert runs == [1, 1]

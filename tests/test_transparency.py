@@ -21,7 +21,7 @@ import scipy.sparse
 
 import nandebug
 from nandebug.errors import UnsupportedPythonError
-from nandebug.frameworks.numpy import patching
+from nandebug.frameworks.numpy import modes, patching
 
 TYPES = [
     float,
@@ -71,7 +71,7 @@ def test_numpy_is_restored_wherever_ctrl_c_falls(recorder_faults):
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
                 interrupted += 1
-            assert state() == before
+            assert (state(), modes.thread.mode) == (before, modes.FREE)
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert interrupted > 50

@@ -112,7 +112,12 @@ SPOILED = [
     "z = np.sqrt(x); print(np.where(z > 0, z, 0).sum())",
     "z = np.sqrt(x).sum()\nprint('outlier' if z > 3 else 'fine')",
     "s = np.sqrt(pd.Series(-x * x))\nprint(s.mean())",
-    "from scipy.integrate import odeint\ndef rate(y, t):\n    return -np.sqrt(y) - 1\nys = odeint(rate, 1.0, np.linspace(0, 5, 9))\nprint(ys)",
+    "from scipy.integrate import odeint\ndef rate(y, t):\n    return -np.sqrt(y) - 1\n"
+    "ys = odeint(rate, 1.0, np.linspace(0, 5, 9))\nprint(ys)",
+    "assert not np.array_equal(x, np.sqrt(x))",
+    "assert (np.sqrt(x) != x).any()",
+    "assert np.sqrt(x).any()",
+    "from scipy.integrate import quad\ndef f(t):\n    return np.sqrt(t)\nv, error = quad(f, -1, 1)\nprint(v)",
     "print(stats.sem(np.sqrt(x)))",
     "print(stats.spearmanr(np.sqrt(x), x).pvalue)",
     "print(np.asarray(np.ma.masked_invalid(np.sqrt(x)) * 2).sum())",

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,8 +113,10 @@ class _Watcher:
         variables: dict[str, Any] = {}
         error = None
         # The program may set up its environment, such as the number of BLAS threads, before it imports NumPy.
-        waiting = [AfterImport("numpy", lambda _: self._start())]
-        waiting += [AfterImport(name, lambda _: None) for name in _IMPORT_NUMPY]
+        undo: list[Callable[[], None]] = []
+        AfterImport("numpy", lambda _: self._start(), undo.append)
+        for name in _IMPORT_NUMPY:
+            AfterImport(name, lambda _: None, undo.append)
         if self._distributed:
             # When one rank ends, the launcher ends the others, which must still save their graphs.
             signal.signal(signal.SIGTERM, _terminate)
@@ -128,8 +131,8 @@ class _Watcher:
         if not stopped:
             with contextlib.suppress(KeyboardInterrupt):
                 wait_for_threads()
-        for each in waiting:
-            each.cancel()
+        for step in undo:
+            step()
         with self._printing:
             self._ended = True
         if os.getpid() != process:

@@ -60,6 +60,9 @@ def _brought_in(origin: Origin) -> Cause:
     if origin.source == "library":
         message = f"{callee} returned {what}. No recorded op computed it, so the cause is unknown."
         return Cause("unseen_code", f"{callee} returned {what}", message)
+    if origin.source == "input" and (origin.node.name or "").endswith(".grad"):
+        message = f"{origin.node.name} already held {what} when the block began."
+        return Cause(f"{origin.kind}_in_input", f"a gradient already held {what}", message, fix="earlier_gradient")
     index = origin.index
     column = repr(origin.column) if origin.column else index[-1:] and index[-1]
     where = f" in row {index[0]}, column {column}" if len(index) == 2 else ""

@@ -55,6 +55,8 @@ FIXES = {
     "constant_variable": "leave out the variables that never vary, as in x[x.std(axis=1) > 0]. The maths is the "
     "same for the others.",
     "multiplied_mask": f"apply the mask with where(keep, x, -inf), and not by multiplying. {_SAME}",
+    "earlier_gradient": "watch the forward and backward passes too, to see the op that made it. Whether the maths "
+    "changes depends on what that finds.",
     "other_rank": "save each rank's graph with --save FOLDER, and `nandebug check FOLDER` names the rank and the op. "
     "Whether the maths changes depends on what it finds.",
     "unselected_branch": "make the unselected input safe too, as in where(ok, f(where(ok, x, 1)), other). " + _SAME,

@@ -31,6 +31,8 @@ def derivative_of(origin: Origin) -> str | None:
     name = origin.node.site and origin.node.site.derivative
     if not name:
         return None
+    if name.endswith("Backward"):
+        return name.removesuffix("Backward")  # a `Function` of the program's, under its own name
     name = re.sub(r"Backward\d*$|^Linalg|^.*::", "", name).removeprefix("Vector")
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
     return _FAMILIAR.get(name, name) or None

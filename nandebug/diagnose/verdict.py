@@ -9,7 +9,7 @@ from nandebug.graph import Graph, Node, Origin, Result
 Verdict = Literal["clean", "spoiled", "unchecked"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Finding:
     nan: Origin | None
     inf: Origin | None  # the Inf that caused the NaN, or that reached the result itself
@@ -33,7 +33,11 @@ class Diagnosis:
 
 def spoils(origin: Origin, result: Result, infs: bool) -> bool:
     node = result.node
-    if origin.allowed or (origin.expected and result.how != "named") or (origin.kind == "inf" and not infs):
+    if (
+        origin.allowed
+        or (origin.expected and result.how != "named")
+        or (origin.kind == "inf" and not infs and result.how != "gradients")
+    ):
         return False
     if origin.kind == "inf" and origin.source == "constant":
         return node.spread > 0 and (node.size == 1 or result.how in ("loss", "gradients"))
@@ -62,10 +66,16 @@ def diagnose(
     for key, finding in findings.items():
         if key not in causes:
             by_line.setdefault(line_of(finding.chain[-1]), finding)
-    found = list(by_line.values())
+    # One computed Inf that turns into NaN in several places is one fault.
+    by_cause: dict[object, Finding] = {}
+    for finding in by_line.values():
+        by_cause.setdefault(
+            line_of(finding.inf) if finding.inf and finding.inf.source == "computed" else finding, finding
+        )
+    found = list(by_cause.values())
 
     blamed = {origin.key for finding in found for origin in finding.chain}
-    blamed_lines = {line_of(origin) for finding in found for origin in finding.chain}
+    blamed_lines = {line_of(origin) for finding in findings.values() for origin in finding.chain}
     shown = [origin for origin in origins if origin.key in blamed or _worth_listing(origin)]
     harmless: dict[object, Origin] = {}
     for origin in shown:
@@ -73,7 +83,9 @@ def diagnose(
             harmless.setdefault(line_of(origin), origin)
     first_nan = next((origin for origin in shown if origin.kind == "nan"), None)
 
-    unchecked = graph.unchecked if graph.ops else ["no NumPy op ran, so nothing was recorded", *graph.unchecked]
+    unchecked = (
+        graph.unchecked if graph.ops else ["no NumPy or torch op ran, so nothing was recorded", *graph.unchecked]
+    )
     verdict: Verdict = "spoiled" if found else "clean" if graph.ops and graph.complete else "unchecked"
     return Diagnosis(verdict, found, first_nan, list(harmless.values()), list(unchecked), graph.ops)
 

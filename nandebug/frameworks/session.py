@@ -63,12 +63,11 @@ class Session:
         observer = self._observer
         try:
             self.graph.follow(_SoFar(observer))
-            with unrecorded():
-                install.add_listener(observer)
+            unrecorded(install.add_listener, observer)
             workers.listening.set((*workers.listeners(), observer))
             if self._recorder.scope != "block":
                 workers.everywhere.append(observer)
-            self._undo.append(AfterImport("torch", partial(_add_torch, observer)).cancel)
+            AfterImport("torch", partial(_add_torch, observer), self._undo.append)
         except BaseException:
             self._detach()
             raise
@@ -102,11 +101,11 @@ class Session:
         """`frame` ran the block, `error` ended it, and `kept` are variables that outlive it."""
         observer = self._observer
         try:
-            with observer.lock, unrecorded():
+            with observer.lock:
                 self._recorder.on_event = observer.after_op = None
                 _settle(observer, frame, ended=True)
                 observer.closed = True
-                observer.close(frame, error, kept)
+                unrecorded(observer.close, frame, error, kept)
                 # Put together when first looked at, which a clean step under `watch` never is.
                 self.graph.follow(partial(assemble, self._recorder, observer.ledger.results()), final=True)
         finally:
@@ -124,14 +123,13 @@ def _add_torch(observer: Observer, _: object) -> None:
 
         Companion(observer).attach()
 
-    with unrecorded():
-        guarded(observer, attach)
+    unrecorded(guarded, observer, attach)
 
 
 def _settle(observer: Observer, frame: FrameType | None = None, *, ended: bool = False) -> None:
     """Ops on an accelerator wait to be traced."""
     if observer.companion:
-        guarded(observer, observer.companion.settle, frame, ended)
+        unrecorded(guarded, observer, observer.companion.settle, frame, ended)
 
 
 def _detach(observer: Observer, undo: list[Callable[[], None]]) -> None:
@@ -149,6 +147,5 @@ def _detach(observer: Observer, undo: list[Callable[[], None]]) -> None:
 
 
 def name_value(value: Any, name: str, frame: FrameType) -> None:
-    with unrecorded():
-        for observer in workers.listeners():
-            guarded(observer, Observer.name, observer, value, name, place_of(frame, point_of(frame)), frame)
+    for observer in workers.listeners():
+        unrecorded(guarded, observer, Observer.name, observer, value, name, place_of(frame, point_of(frame)), frame)

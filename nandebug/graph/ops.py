@@ -24,7 +24,7 @@ TESTS = _names("isnan isinf isfinite isposinf isneginf")
 EQUALITIES = _names("equal not_equal isclose allclose array_equal array_equiv")
 
 # Ops that turn a NaN into an ordinary-looking answer which means nothing.
-GARBLES = _names("less less_equal greater greater_equal argmax argmin digitize count_nonzero")
+GARBLES = _names("less less_equal greater greater_equal argmax argmin digitize count_nonzero any all")
 
 # Ops whose output is one of their inputs, so an Inf that comes out went in with the same sign.
 SELECTS = _names("max min amax amin nanmax nanmin maximum minimum fmax fmin clip sort partition median")

@@ -13,6 +13,7 @@ class Assertion:
         self._lines = syntax.lines_of(syntax.statements_around(place.site.file, place.site.line, place.site.start)[-1])
         self._first_id = first_id
         self._seen: dict[Node, None] = {}
+        self._by_helper = False
         self._asks_for_it = writes_non_finite(syntax.text_of(place.site.file, *self._lines))
 
     def covers(self, file: str, line: int) -> bool:
@@ -27,16 +28,25 @@ class Assertion:
             self.passed()
             self._seen.clear()
         self._seen.update(dict.fromkeys(nodes))
-        self._asks_for_it |= place.direct and (op in ops.TESTS or op == "not_equal")
+        # In `y != y`, both sides are NaN.
+        self._asks_for_it |= place.direct and (op in ops.TESTS or (op == "not_equal" and len(nodes) > 1))
+        self._by_helper |= not place.direct
 
     def passed(self) -> list[Node]:
-        """Mark what the assertion expected. Returns the computed NaNs that it merely found equal to one another."""
+        """Mark what the assertion expected. Returns the computed NaNs that it let through without asking for them."""
         origins = [origin for node in self._seen for origin in node.origins]
         written = any(origin.kind == "nan" and origin.source not in ("computed", "library") for origin in origins)
         sides = [node for node in self._seen if node.nans and node.id < self._first_id]
-        if len(sides) > 1 and not (written or self._asks_for_it):
+        # `assert_equal(y, expected)` passes with one NaN only if the other side is Python's own.
+        if not (written or self._asks_for_it) and len(sides) > self._by_helper:
             return sides
         for origin in origins:
             origin.expected = True
             origin.dropped_by = "assert", self.site
         return []
+
+
+def is_helper(place: Place) -> bool:
+    """Such as `assert_allclose` or `pytest.approx`, and not any library that the statement happens to call."""
+    library = place.site.library
+    return library is not None and (library.entry.startswith("assert") or library.package in ("_pytest", "unittest"))

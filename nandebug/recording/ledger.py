@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from nandebug.graph import Node, Result, Site, ops
 from nandebug.graph.node import How
 from nandebug.recording import syntax
-from nandebug.recording.assertions import Assertion
+from nandebug.recording.assertions import Assertion, is_helper
 from nandebug.recording.frames import Point, Role, code_of, library_frames, point_of, user_frames
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder, pin
@@ -121,8 +121,9 @@ class Ledger:
         nodes = [holder.node for holder in holders]
         self._reads.setdefault(place.point, (place.site, deque(maxlen=_MAX_READS)))[1].extend(nodes)
         tests = op in ops.TESTS or op in ops.EQUALITIES
-        if (tests or op == "number" or not place.direct) and syntax.in_assertion(place.site):
-            self._assertion = self._assertion or Assertion(place, self._recorder.next_id)
+        looks = (tests or op == "number") if place.direct else is_helper(place)
+        if looks and syntax.in_assertion(place.site):
+            self._assertion = self._assertion or Assertion(place, self._newest_id() + 1)
             self._assertion.saw(op, nodes, place)
         elif not place.direct:
             self._read_by_library(nodes, place, frame, tests)

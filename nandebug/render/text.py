@@ -23,7 +23,7 @@ _LEFT_AS = {
     "saved": "saved",
     "number": "turned into a Python number",
     "raised": "in the call that raised",
-    "compared": "compared with another computed NaN",
+    "compared": "let through by the assertion",
     "unread": "computed",
     "named": "computed",
     "loss": "passed to backward",
@@ -87,7 +87,7 @@ class _Text:
             yield from self._finding(finding)
         others = [self._brief_finding(finding) for finding in diagnosis.findings[FULL_FINDINGS:]]
         yield from self._listed("also", others)
-        yield from self._listed("harmless", [_harmless(origin) for origin in diagnosis.harmless])
+        yield from self._listed("harmless", list(dict.fromkeys(map(_harmless, diagnosis.harmless))))
         yield from self._listed("unchecked", [f"{inert(text)}." for text in diagnosis.unchecked])
 
     def _listed(self, label: str, items: list[str]) -> Iterator[str]:
@@ -125,7 +125,7 @@ class _Text:
             title += f", in module {inert(site.module)}" if site.module else f", in {inert(site.function)}"
         if site and site.phase == "optimizer" and node.name:
             title += f", updating {inert(node.name)}"
-        if origin.iteration > 1:
+        if origin.iteration > 1 and (origin.source == "computed" or not (site and site.library)):
             title += f" (pass {origin.iteration:,} of this line)"
         yield paint(title, self._colour, bold=True)
         if site:
@@ -207,6 +207,7 @@ def _run_up(origin: Origin) -> str | None:
     bars = "".join(_BARS[round((size - min(logs)) / widest * (len(_BARS) - 1))] for size in logs)
     first, last = (numbers.spell(f"{math.exp(size):.3g}") for size in (logs[0], logs[-1]))
     subject = f"`{inert(item.name)}`" if item.name else "its operand"
+    subject = "a term of the derivative" if not item.name and derivative_of(origin) else subject
     return f"size of {subject} over the last {len(logs)} passes: {bars}  {first} to {last}"
 
 
@@ -252,13 +253,7 @@ def _ops_between(origin: Origin, end: Node) -> tuple[int, bool]:
 
 def _dropper(origin: Origin) -> str:
     op, site = origin.dropped_by or ("", None)
-    if (
-        site
-        and site.library
-        and op != "GradScaler"
-        and site.library.entry.isidentifier()
-        and site.library.entry[0] != "_"
-    ):
+    if site and site.library and site.framework != "torch" and site.library.entry[0] not in "_<":
         op = site.library.entry
     return f"{inert({'getitem': 'indexing', 'setitem': 'assignment'}.get(op, op))} at {location(site)}"
 

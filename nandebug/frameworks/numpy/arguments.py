@@ -135,15 +135,19 @@ class Arguments:
             if not shared and escaped and (where.direct or where.point is place.point):
                 return self._inherited([escaped], kind, "Python's own numbers")
             if place.direct or (numbers.shape and source != "fill"):
-                site, source = unseen.place_value(first) or (site, "constant" if shared and place.direct else source)
+                site, source = (
+                    unseen.place_value(first)
+                    or unseen.from_this_line(site)
+                    or (site, "constant" if shared and place.direct else source)
+                )
                 placed = self._call.op.name in ops.MOVES or not place.direct
                 if (source == "constant" and placed) or (source == "input" and kind == INF and not numbers.shape):
                     # It is of most use to know where a constant got into an array.
                     site, source = place.site, "constant" if place.direct else "input"
-        if source in ("library", "fill") and kind == NAN:
+        if kind == NAN and (source in ("library", "fill") or (source == "input" and site is not place.site)):
             # As in `if contains_nan(x): return np.nan`. pandas skips NaNs, unless there is nothing else.
             given = [node for node in unseen.given_to_library(site) if node.nans and node not in self._own_nodes()]
-            given = [node for node in given if source == "library" or (node.nans == node.size and not numbers.shape)]
+            given = [node for node in given if source != "fill" or (node.nans == node.size and not numbers.shape)]
             if given:
                 return self._inherited(given, kind, site.library.entry if site.library else "input")
         if elements.node is None or elements.node.op != "constant" or site is not place.site:

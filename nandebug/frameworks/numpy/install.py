@@ -132,9 +132,9 @@ def _apply(planned: Iterable[tuple[type, Hooks]]) -> None:
 
 
 def _hook_late(plan: Callable[[ModuleType], list[tuple[type, Hooks]]], module: ModuleType) -> None:
-    with _lock, unrecorded():
+    with _lock:
         if workers.everyone:
-            _apply(plan(module))
+            _apply(unrecorded(plan, module))
 
 
 def add_listener(listener: Any) -> None:
@@ -147,7 +147,7 @@ def add_listener(listener: Any) -> None:
         for function, subclass in functions:
             _patches.set_type(function, subclass)
         for name, plan in (("ml_dtypes", _narrow_float_hooks), ("scipy.sparse", _sparse_hooks)):
-            _patches.on_undo(AfterImport(name, partial(_hook_late, plan)).cancel)
+            AfterImport(name, partial(_hook_late, plan), _patches.on_undo)
 
 
 def remove_listener(listener: Any) -> None:

@@ -1,9 +1,11 @@
 """Whether the ops that the running thread calls now are recorded."""
 
-import contextlib
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Mode(enum.Enum):
@@ -22,12 +24,11 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """For our own work with arrays while the hooks are in place."""
+def unrecorded(function: Callable[..., Result], *args: Any) -> Result:
+    """Run our own work with arrays while the hooks are in place. Not a `with` block, whose exit Ctrl-C could skip."""
     mode = thread.mode
     try:
         thread.mode = OURS
-        yield
+        return function(*args)
     finally:
         thread.mode = mode

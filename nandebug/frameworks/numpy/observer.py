@@ -259,7 +259,9 @@ class Observer:
             if not place.direct:
                 self.ledger.made(held, place, self.inputs.frame)  # as in `return float(score)`
 
-    def bring_in(self, op: str, operand: Node, array: Any, taint: Taint | None, place: Place) -> None:
+    def bring_in(
+        self, op: str, operand: Node, array: Any, taint: Taint | None, place: Place, *, unread: bool = True
+    ) -> Entry:
         """An array that another framework made from one of its values."""
         node, elements = self.inputs.node(op, (operand,), array, place.site), elements_of(array)
         self.recorder.count_op(place.site, node.operands)
@@ -267,7 +269,9 @@ class Observer:
         entry = self.memory.entry_for(array)
         self.memory.store(entry, array, elements.taint)
         settle(entry, node, covers(entry, array))
-        self.ledger.made(entry, place, self.inputs.frame)
+        if unread:
+            self.ledger.made(entry, place, self.inputs.frame)
+        return entry.root or entry
 
     def in_this_thread(self) -> AbstractContextManager[None]:
         return self.companion.in_this_thread() if self.companion else nullcontext()

@@ -84,6 +84,13 @@ class Unseen:
             return None  # or an empty list, filled later
         return producer.site, self._source_at(producer, ran=False)
 
+    def from_this_line(self, site: Site) -> tuple[Site, Source] | None:
+        """No variable holds the number, so if the line calls a library, that is what returned it."""
+        calls = [other for other in self._recorder.passes if other and other.library and _on_line(other, site)]
+        if not calls or site.library:
+            return None
+        return calls[-1], "fill" if calls[-1].library and calls[-1].library.package in MARKS_MISSING else "library"
+
     def _find(self, matches: Callable[[Any], bool], changed: bool) -> Producer | None:
         place, frame = self._inputs.place, self._inputs.frame
         repeated = place is not None and place.site in self._recorder.passes

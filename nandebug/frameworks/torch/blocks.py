@@ -35,7 +35,7 @@ def overlap(first: Layout, second: Layout) -> bool:
 class Block(weakref.ref[Any]):
     """One storage."""
 
-    __slots__ = ("is_gradient", "nbytes", "shadows", "state", "unseen", "views", "waiting", "whole")
+    __slots__ = ("array", "is_gradient", "nbytes", "shadows", "state", "unseen", "views", "waiting", "whole")
     root = None
     # A weak reference compares and hashes as its referent does.
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
@@ -49,6 +49,7 @@ class Block(weakref.ref[Any]):
         self.waiting: list[Ref] = []  # of ops that have not been traced yet
         # The op that left elements which were never scanned, and what sort it is.
         self.unseen: tuple[str, Node] | None = None
+        self.array: Any = None  # the entry of the NumPy array that shares this memory
         self.is_gradient = False
 
     def covers(self, layout: Layout) -> bool:

@@ -33,6 +33,8 @@ def from_data(observer: TorchObserver, data: Any, tensor: torch.Tensor, place: P
     node = host.recorder.add("array", operands, ref.shape, number_type(tensor.dtype), place.site)
     ref.node = ref.block.state = ref.block.views[ref.layout] = node
     ref.block.whole = ref.layout
+    if type(data) is np.ndarray and data.ctypes.data == tensor.data_ptr():
+        ref.block.array, ref.block.unseen = holders[0].root or holders[0], ("shared", node)
     exact = bool(parts) and sources[0].shape == ref.shape
     flow = (elementwise if exact else opaque)(sources, len(ref.shape))
     elements = Elements(to_array(tensor), ref.shape)
@@ -66,7 +68,7 @@ def to_numpy(observer: TorchObserver, tensor: torch.Tensor, array: Any, place: P
         host.ledger.read("array", [Mark(ref.block, ref.layout, ref.node)], place, host.inputs.frame)
     # From now on NumPy can write to it.
     ref.block.unseen = ref.block.unseen or ("shared", ref.node)
-    host.bring_in("numpy", ref.node, array, taint, place)
+    ref.block.array = host.bring_in("numpy", ref.node, array, taint, place)
 
 
 def from_loader(observer: TorchObserver, batch: Any, place: Place, number: int) -> None:

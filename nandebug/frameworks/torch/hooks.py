@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nandebug.frameworks.numpy.hooks import hide_our_frames
-from nandebug.frameworks.numpy.modes import OURS, thread
+from nandebug.frameworks.numpy.modes import OURS, thread, unrecorded
 from nandebug.frameworks.numpy.patching import callable_twin, calling
 from nandebug.frameworks.numpy.steps import guarded
 from nandebug.frameworks.torch import bridge, private
@@ -22,7 +22,7 @@ from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.frameworks.torch.tensors import has_own_dispatch
 from nandebug.graph.node import How
 from nandebug.recording import workers
-from nandebug.recording.frames import hidden, point_of
+from nandebug.recording.frames import hidden, library_frames, point_of
 from nandebug.recording.places import Place
 
 
@@ -39,13 +39,8 @@ def _caller() -> FrameType | None:
 
 
 def _run(observer: TorchObserver, step: Callable[..., Any], *args: Any) -> Any:
-    mode = thread.mode
-    try:
-        thread.mode = OURS
-        with private.without_modes():
-            return guarded(observer.host, step, observer, *args)
-    finally:
-        thread.mode = mode
+    with private.without_modes(), private.without_overrides():
+        return unrecorded(guarded, observer.host, step, observer, *args)
 
 
 class Watching(private.Mode):
@@ -164,13 +159,31 @@ def _in_backward(observers: list[TorchObserver], frame: Any, /, *args: Any, **kw
     _tell(outermost, "backward", frame, lambda observer, place: observer.training.after_backward(place))
 
 
+_last_hooks: list[Any] = []
+
+
+def remove_last_hooks() -> None:
+    while _last_hooks:
+        _last_hooks.pop().remove()
+
+
 @hidden
 def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    observers = _observers()
+    remove_last_hooks()
+    if private.has_own_step_hooks(optimizer):
+        # They run after this one, and may change the gradients.
+        _last_hooks.append(optimizer.register_step_pre_hook(_at_step))
+    else:
+        _at_step(optimizer, args, kwargs)
+
+
+@hidden
+def _at_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    observers, frame = _observers(), next(library_frames(sys._getframe()))
     if not any(map(callable, (*args[1:], *kwargs.values()))):
-        _tell(observers, "step", _caller(), lambda observer, place: observer.training.check_gradients(optimizer, place))
+        _tell(observers, "step", frame, lambda observer, place: observer.training.check_gradients(optimizer, place))
     for observer in observers:
-        observer.sites.begin_step(optimizer, sys._getframe(1))
+        observer.sites.begin_step(optimizer, frame)
 
 
 @hidden

@@ -1,6 +1,7 @@
 """Adding torch to a recording, once the program has imported it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from types import FrameType
@@ -9,9 +10,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nandebug.frameworks.numpy.modes import unrecorded
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.patching import Patches
+from nandebug.frameworks.numpy.patching import Patches, callable_twin, calling
 from nandebug.frameworks.torch import hooks, private
 from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.imports import AfterImport
@@ -20,6 +20,7 @@ from nandebug.recording.places import Place, place_of
 
 _lock = threading.RLock()
 _patches = Patches()
+_asked: list[Any] = []  # the compiler stance that the program wants
 _attached: list["Companion"] = []
 
 
@@ -54,7 +55,7 @@ class Companion(TorchObserver):
         place: Place | None = self.host.inputs.place
         if frame is not None:
             place = place_of(frame, point_of(frame)) or place
-        with unrecorded(), private.without_modes(), torch.no_grad():
+        with private.without_modes(), private.without_overrides(), torch.no_grad():
             self.host.inputs.frame = frame
             self.backlog.flush()
             if ended:
@@ -76,12 +77,27 @@ def _install() -> None:
         _patches.set_methods(cls, methods)
     for function, subclass in hooks.function_hooks():
         _patches.set_type(function, subclass)
+    _patches.on_undo(hooks.remove_last_hooks)
     _patches.on_undo(register_optimizer_step_pre_hook(hooks.before_step).remove)
     _patches.on_undo(register_optimizer_step_post_hook(hooks.after_step).remove)
-    _patches.on_undo(AfterImport(private.COMPILER_MODULE, _run_compiled_code_eagerly).cancel)
+    AfterImport(private.COMPILER_MODULE, _run_compiled_code_eagerly, _patches.on_undo)
 
 
 def _run_compiled_code_eagerly(_: Any) -> None:
     """Called under a mode, a compiled function would run eagerly anyway, and then stay uncompiled for good."""
-    stance: Any = torch.compiler.set_stance("force_eager")
-    _patches.on_undo(lambda: stance.__exit__(None, None, None))
+    setter = private.stance_setter()
+    set_stance = callable_twin(setter)
+    _patches.on_undo(lambda: _asked and set_stance(_asked.pop()))
+    _asked[:] = [set_stance(private.eager_stance())]
+    _patches.set_type(setter, _postponing(setter))
+
+
+@functools.cache
+def _postponing(setter: Any) -> type:
+    """A stance that the program sets meanwhile takes effect when the recording ends."""
+
+    def hook(stance: Any) -> Any:
+        before, _asked[0] = _asked[0], stance
+        return before
+
+    return calling(setter, hook)

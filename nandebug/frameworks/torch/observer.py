@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from nandebug.frameworks.numpy.memory import Held
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.torch import private
 from nandebug.frameworks.torch.backlog import Backlog
-from nandebug.frameworks.torch.blocks import Block, Blocks, Layout, Mark, Ref, layout_of, overlap
+from nandebug.frameworks.torch.blocks import Block, Blocks, Mark, Ref, layout_of, overlap
 from nandebug.frameworks.torch.catalog import Action, Op
 from nandebug.frameworks.torch.sites import Sites
 from nandebug.frameworks.torch.steps import Number, Output, Step
@@ -89,9 +90,20 @@ class TorchObserver:
         if is_number and (
             not cmath.isfinite(argument) or (op.pointwise and name in _COMPUTED_WITH and "addc" not in op.aten)
         ):
-            step.numbers.append(Number(argument, self.host.inputs.holder(argument).node))
+            held = self._scalar_behind(argument, step.place) or self.host.inputs.holder(argument)
+            step.numbers.append(Number(argument, held))
             return step.numbers[-1]
         return argument
+
+    def _scalar_behind(self, number: Any, place: Place) -> Held | None:
+        """torch hands us a new Python number in place of the NumPy scalar, or the `item()`, that it was given."""
+        if cmath.isfinite(number) or place.writes_non_finite or not place.direct:
+            return None
+        scalars = self.host.memory.scalars
+        named = [scalars.get(id(value)) for _, value in self.host.inputs.variables()]
+        unnamed = [held for held in scalars.values() if held.node.site and held.node.site.line == place.site.line]
+        alike = (held for held in (*named, *reversed(unnamed)) if held and held.blame)
+        return next((held for held in alike if bool(held.node.nans) == cmath.isnan(number)), None)
 
     def locate(self, tensor: torch.Tensor) -> Ref | None:
         """Its block and layout, with no node yet."""
@@ -255,7 +267,7 @@ class TorchObserver:
         return ref
 
     def name(self, value: Any, name: str, place: Place | None) -> bool:
-        with private.without_modes():
+        with private.without_modes(), private.without_overrides():
             ref = self.look_at(value, place) if isinstance(value, torch.Tensor) and place else None
         if ref is not None:
             ref.node.name, ref.node.named_by_user = name, True
@@ -274,12 +286,12 @@ class TorchObserver:
 
     def holders_among(self, objects: Iterable[Any]) -> list[Mark]:
         marks = []
-        for item in objects:
-            dense = dense_part(private.local_part(item)) if issubclass(type(item), torch.Tensor) else None
-            block = None if dense is None else self.blocks.find(dense)
-            layout: Layout | None = None if dense is None else layout_of(dense)
-            if block is not None and layout is not None and (node := block.views.get(layout, block.state)):
-                marks.append(Mark(block, layout, node))
+        with private.without_modes(), private.without_overrides():
+            for item in objects:
+                dense = dense_part(private.local_part(item)) if issubclass(type(item), torch.Tensor) else None
+                if dense is not None and (block := self.blocks.find(dense)):
+                    node = block.views.get(layout := layout_of(dense), block.state)
+                    marks += [Mark(block, layout, node)] if node else []
         return marks
 
 

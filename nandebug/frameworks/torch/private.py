@@ -17,6 +17,7 @@ next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # typ
 # The node of the backward graph that is running in this thread, if any.
 running_derivative: Callable[[], Any] = torch._C._current_autograd_node
 without_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
+without_overrides: Callable[[], Any] = torch._C.DisableTorchFunction
 
 
 class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -62,6 +63,19 @@ def is_backward_engine(frame: FrameType) -> bool:
 
 def is_compiled_call(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
+
+
+def has_own_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def stance_setter() -> Any:
+    """Every form of `torch.compiler.set_stance` ends in this, which returns the stance before."""
+    return torch._dynamo.eval_frame._set_stance
+
+
+def eager_stance() -> Any:
+    return torch._dynamo.eval_frame.DynamoStance("force_eager")
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

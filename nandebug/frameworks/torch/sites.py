@@ -93,6 +93,7 @@ class Sites:
             # Under checkpointing, the backward pass runs the forward one again.
             if derivative is not None and not torch.is_grad_enabled():
                 phase, name = "backward", derivative.name()
+                module = module or self._forward.get(private.sequence_number_of(derivative), (None, None))[1]
         else:
             phase, name = "backward", derivative.name()
             base, module = self._forward.get(private.sequence_number_of(derivative), (self.backward_call, module))

@@ -14,11 +14,12 @@ from nandebug.recording.recorder import allowing
 class Number:
     """A Python number that an op computes with."""
 
-    __slots__ = ("node", "value")
+    __slots__ = ("held", "node", "value")
 
-    def __init__(self, value: Any, node: Node) -> None:
+    def __init__(self, value: Any, held: Any) -> None:
         self.value = value
-        self.node = node
+        self.held = held
+        self.node: Node = held.node
 
 
 class Output:

@@ -33,7 +33,7 @@ def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     if tensor.layout is not torch.strided:
         return private.stored_values(tensor) if tensor.layout in _SPARSE and not tensor.is_meta else None
-    if tensor.is_meta or tensor.is_nested or number_type(tensor.dtype) is None:
+    if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor) or number_type(tensor.dtype) is None:
         return None
     return None if private.has_no_memory(tensor) else tensor
 

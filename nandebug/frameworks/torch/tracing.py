@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.torch.blocks import Blocks, Mark, Ref
@@ -118,7 +119,7 @@ class Tracing:
         """What only training explains."""
         node = output.ref.node
         for origin in made:
-            origin.expected = origin.inf is not None and origin.inf.expected
+            origin.expected |= origin.inf is not None and origin.inf.expected
         for origin in node.origins:
             dropped = origin.inf or origin
             selector, site = dropped.dropped_by or ("", None)
@@ -134,6 +135,9 @@ class Tracing:
             block.store(ref.layout, taint)
             if taint is not None:
                 self._blocks.note_shadow(taint.labels)
+                array = block.array() if block.array is not None and block.covers(ref.layout) else None
+                if array is not None and array.shape == node.shape and array.flags.c_contiguous and step.op:
+                    self._host.bring_in("numpy", node, array, taint, step.place, unread=False)
         if output.update is not None and block.whole is not None:
             self._describe_from_labels(output.update, block.labels(block.whole))
             mark = Mark(block, block.whole, output.update)
@@ -148,11 +152,12 @@ class Tracing:
 
     def read(self, step: Step) -> None:
         marks = [Mark(ref.block, ref.layout, ref.node) for ref in step.reads if ref.node.origins]
-        if marks and step.op is not None:
+        holders = [*marks, *(number.held for number in step.numbers if number.held.blame)]
+        if holders and step.op is not None:
             for mark in marks:
                 self.gradients.pop(id(mark.root), None)
             name = _test_in(step.place) or step.op.name
-            self._ledger.read(name, marks, step.place, self._host.inputs.frame)
+            self._ledger.read(name, holders, step.place, self._host.inputs.frame)
 
     def _sent(self, step: Step) -> None:
         """What a collective returns is scanned when it is next read, since it may not have finished."""
@@ -212,6 +217,9 @@ class Tracing:
         elif maker is not None:
             node.site, node.collective = maker.site, maker.collective
         sent = list(maker.operands) if maker and sort == "collective" else [before] * (node is not before)
+        if block.array is not None and block.array.state is not None and block.array.state.origins:
+            sent.append(block.array.state)
+            self._ledger.consume([block.array])
         fitting = taint and Taint(np.asarray(taint.labels * ~wrong), taint.blames)
         tracer.trace_unexplained(self._recorder, node, elements, wrong, fitting, sent, source)
         block.store(ref.layout, elements.taint)
@@ -239,7 +247,7 @@ class Tracing:
         found = self._host.inputs.unseen.place_value(self.meeting) if self.meeting is not None else None
         if found is None:
             return "input"
-        node.site = found[0]
+        node.site = replace(found[0], framework="torch")
         return found[1]
 
     def _describe_from_labels(self, node: Node, taint: Taint | None) -> None:
@@ -253,11 +261,10 @@ class Tracing:
         elements = Elements(np.asarray(number.value), (), node=number.node)
         kind = int(kinds_of(elements.values))
         if kind and bad:
-            held = self._host.memory.scalars.get(id(number.value))
             # A library's Inf is a mask or a bound, as deliberate as the user's own.
             source: Source = "constant" if place.direct or kind == INF else "library"
             origin = tracer.new_origin(number.node, elements, np.array(True), kind, source)
-            blame = held.blame if held and held.blame else blame_for(kind, [origin])
+            blame = number.held.blame or blame_for(kind, [origin])
             elements.taint = Taint(np.array(blame.label, np.int32), {blame.label: blame})
         return elements
 

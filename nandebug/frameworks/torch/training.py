@@ -80,9 +80,13 @@ class Training:
     def _gradients(self, parameters: Iterable[torch.Tensor]) -> Iterator[tuple[Any, str | None]]:
         for parameter in parameters:
             name = self._observer.sites.path_of(parameter)
-            yield parameter.grad, name and f"{name}.grad"
+            yield parameter.grad, f"{name or 'parameter'}.grad" if name or self._is_new(parameter.grad) else None
+
+    def _is_new(self, tensor: Any) -> bool:
+        return not self._observer.holders_among([tensor])
 
     def check_gradients(self, optimizer: torch.optim.Optimizer, place: Place) -> None:
+        self._observer.recorder.ops += 1
         for ref in self._bad(self._gradients(_parameters(optimizer)), place):
             if ref.node.nans or ref.node.infs:
                 # A fused optimizer is told by the scaler to skip the step. Any other is about to take it.
