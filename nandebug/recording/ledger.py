@@ -20,7 +20,7 @@ from nandebug.recording.variables import Variables, contents
 
 _PRINTERS = {"__repr__", "__str__", "__format__", "to_string", "to_html", "to_markdown", "to_latex", "_repr_html_"}
 _SAVERS = {"dump", "save", "savemat", "save_npz", "imsave", "imwrite", "write", "to_csv", "to_excel", "to_json"}
-_SAVERS |= {"to_parquet", "to_pickle", "to_feather", "to_netcdf"}
+_SAVERS |= {"to_parquet", "to_pickle", "to_feather", "to_netcdf", "savez", "savez_compressed", "savetxt"}
 # They show values to a developer. The program did not ask them to.
 _INSPECTORS = {"_pytest", "pytest", "bdb", "pdb", "debugpy", "_pydevd_bundle", "hypothesis", "traceback", "unittest"}
 MARKS_MISSING = ("pandas", "xarray", "polars")
@@ -127,7 +127,7 @@ class Ledger:
             self._assertion.saw(op, nodes, place)
         elif not place.direct:
             self._read_by_library(nodes, place, frame, tests)
-        elif not syntax.chooses_a_replacement(place.site) if tests else not consumes:
+        elif (tests and not syntax.chooses_a_replacement(place.site)) or not (tests or consumes):
             # To branch on a computed NaN is not to handle it. A missing value, or a compared Inf, is settled.
             compared = op not in ops.TESTS
             holders = [holder for holder in holders if not _was_computed(holder.node, nans_only=compared)]
@@ -215,12 +215,11 @@ class Ledger:
             return
         if self._assertion and self._assertion.covers(last.tb_frame.f_code.co_filename, last.tb_lineno):
             self._assertion = None
-        if isinstance(error, _MISTAKES) or _ABOUT_SHAPES.search(
-            " ".join(arg for arg in error.args if type(arg) is str)
-        ):
+        message = " ".join(arg for arg in error.args if type(arg) is str)
+        if isinstance(error, _MISTAKES) or _ABOUT_SHAPES.search(message):
             # No number causes these, and the statement had no chance to handle what it had made.
             where = last.tb_frame.f_code.co_filename, last.tb_lineno
-            for unread in [each for group in self._unread.values() for each in group.values()]:
+            for unread in self._all_unread():
                 if (unread.place.site.file, unread.place.site.line) == where:
                     self._drop(unread)
             return
@@ -241,7 +240,7 @@ class Ledger:
         self._now = None
         self._close_assertion()
         self._claim(frame, ended=True, kept=kept)
-        for unread in [unread for group in self._unread.values() for unread in group.values()]:
+        for unread in self._all_unread():
             node = unread.node if unread.holder() is None else self._owner(unread.holder).rescan(unread.holder, frame)
             self._never_read(node, unread)
         self.forget_unread()
@@ -252,13 +251,16 @@ class Ledger:
 
     def results(self, unread: bool = True) -> list[tuple[float, Result]]:
         """Each with the time at which it was reached. `unread`: with the bad values that nothing has read so far."""
-        waiting = [each for group in self._unread.values() for each in group.values()] if unread else []
+        waiting = self._all_unread() if unread else []
         waiting = [each for each in waiting if each not in self._private and _is_computed_value(each.node, each.place)]
         return [
             *self._clean,
             *self._bad.values(),
             *((u.node.id, Result(u.node, "unread", u.place.site)) for u in waiting),
         ]
+
+    def _all_unread(self) -> list[_Unread]:
+        return [unread for group in self._unread.values() for unread in group.values()]
 
     def _newest_id(self) -> int:
         return (self._now or self._recorder.next_id) - 1
@@ -317,7 +319,7 @@ class Ledger:
         return next(values for values in self.frameworks if values.owns(holder))
 
     def _sweep(self) -> None:
-        everything = [unread for group in self._unread.values() for unread in group.values()]
+        everything = self._all_unread()
         self._until_sweep = 2 * len(everything)
         for unread in everything:
             if unread.holder() is not None:

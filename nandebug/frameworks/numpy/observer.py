@@ -4,6 +4,7 @@ import cmath
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,11 +16,12 @@ from nandebug.frameworks.numpy.calls import Action, Call
 from nandebug.frameworks.numpy.inputs import Holder, Inputs
 from nandebug.frameworks.numpy.masked import with_masked_labels
 from nandebug.frameworks.numpy.memory import Entry, Memory, covers, settle
+from nandebug.frameworks.numpy.parts import labels_of_part
 from nandebug.frameworks.numpy.shortcut import Shortcut
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SORTS, SPARSE, elements_of, plain
 from nandebug.graph import Node, ops
 from nandebug.recording import tracer
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, misfits
+from nandebug.recording.blame import Taint
 from nandebug.recording.flow import Elements, Flow, trailing
 from nandebug.recording.ledger import Ledger, made_in
 from nandebug.recording.placement import left_by_block
@@ -85,18 +87,19 @@ class Observer:
         outputs: list[tuple[int | None, Any]] = list(enumerate(result)) if several else [(None, result)]
         outputs = [(i, value) for i, value in outputs if SORTS[type(value)] <= INT or type(value) is bool]
         new = [(i, value) for i, value in outputs if not self._is_operand(call, value)]
-        bad = [self._is_bad(value, holders) for _, value in new]
+        bad = [self._is_bad(value) for _, value in new]
         tainted = [holder for holder in holders if holder.node.origins]
         if outputs and not new:
             # As `asarray` of an array does. A library may be about to hand it to compiled code.
             if tainted and not call.place.direct:
                 self.ledger.touch(tainted, call.place, call.frame)
             return
-        moved = [self._already_labelled(call, holders, value) if tainted or any(bad) else None for _, value in new]
+        labelled = partial(labels_of_part, self.inputs, self.memory, call, holders)
+        moved = [labelled(value) if tainted or any(bad) else None for _, value in new]
         arguments = None
         if (tainted or any(bad)) and None in moved:
             arguments = self.arguments(call, holders, _NOTHING_SAVED, any(bad))
-            moved = [self._already_labelled(call, holders, value) for _, value in new]
+            moved = [labelled(value) for _, value in new]
         operands = (*(holder.node for holder in holders), *(arguments.extra_nodes if arguments else ()))
         self.recorder.count_op(call.place.site, operands)
         self.read(call, holders, consumes=not any(isinstance(value, bool | np.bool_) for _, value in new))
@@ -130,7 +133,7 @@ class Observer:
         root = self.memory.entry_for(value).root
         return root is not None and root.state is not None
 
-    def _is_bad(self, value: Any, holders: list[Holder]) -> bool | None:
+    def _is_bad(self, value: Any) -> bool | None:
         """None for a large view of an array that was not scanned."""
         if type(value) in (int, bool):
             return False
@@ -147,52 +150,6 @@ class Observer:
             node.norm = norm
         if elements.hidden is not None and elements.coords is None:
             node.stored = int(np.count_nonzero(~elements.hidden))
-
-    def _already_labelled(self, call: Call, holders: list[Holder], value: Any) -> Taint | None:
-        """The labels of a view, or of an indexed part, found in time for its own size and not its source's."""
-        if type(value) in (int, bool):
-            return None
-        root = self.memory.entry_for(value).root if SORTS[type(value)] in (ARRAY, SPARSE) else None
-        is_view = root is not None and any((holder.root or holder) is root for holder in holders)
-        if not is_view and call.op.action is not Action.INDEX:
-            return None
-        elements = elements_of(value)
-        kinds = tracer.visible_kinds(elements)
-        if is_view:
-            taint = self.inputs.labels(self.memory.entry_for(value), elements.values, kinds)
-        elif isinstance(source := holders[0], Entry) and elements.coords is None:
-            base = call.args[0]
-            if SORTS[type(base)] is SPARSE or plain(base).dtype != elements.values.dtype:
-                return None
-            taint = self._indexed(source, plain(base), call.args[1], holders[1:], call.values[1:], kinds)
-        else:
-            return None
-        labels = np.reshape(taint.labels, kinds.shape)
-        labels = labels if elements.hidden is None else np.asarray(labels * ~elements.hidden)
-        if misfits(labels, kinds).any():
-            return None
-        return Taint(labels, taint.blames).trimmed() or Taint(labels, {})
-
-    def _indexed(
-        self, source: Entry, base: Any, key: Any, holders: Sequence[Holder], indices: Sequence[Any], kinds: Any
-    ) -> Taint:
-        root = source.root or source
-        if root.shadow is None:
-            taint = Taint(np.zeros(kinds.shape, np.int32), {})
-        elif base.dtype.kind == "f" and plain(root()).dtype.kind == "c":
-            whole = self.inputs.labels(source, base, tracer.visible_kinds(elements_of(base)))
-            taint = Taint(np.asarray(whole.labels[key]), whole.blames)
-        else:
-            taint = Taint(np.asarray(root.shadow.view(base)[key]), root.shadow.blames)
-        for holder, index in zip(holders, indices, strict=True):
-            # What a garbled position picks is garbage too. A garbled mask only drops elements.
-            if holder.node.origins and index is key and plain(index).dtype != bool:
-                garbled = self.inputs.examine(holder, index).taint
-                if garbled is not None:
-                    spread = garbled.labels.reshape(garbled.labels.shape + (1,) * (kinds.ndim - garbled.labels.ndim))
-                    labels = np.where((taint.labels == 0) & (spread & KIND_BITS == GARBAGE), spread, taint.labels)
-                    taint = Taint(labels, taint.blames | garbled.blames)
-        return taint
 
     def arguments(self, call: Call, holders: list[Holder], saved: Saved, bad: bool, data: Any = None) -> Arguments:
         arguments = Arguments(call, self.inputs, self.memory, self.escaped, bad)
