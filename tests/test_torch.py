@@ -257,6 +257,18 @@ def test_a_thread_that_the_block_starts_is_recorded(device):
     assert culprit(graph)["op"] == "log"
 
 
+def test_threads_number_their_derivatives_separately():
+    x, losses = torch.zeros(1, requires_grad=True), []
+    with nandebug.record() as graph:
+        for work in (lambda: losses.append(x.exp()), lambda: losses.append(x.sqrt()), lambda: losses.append(x.sin())):
+            thread = threading.Thread(target=work)
+            thread.start()
+            thread.join()
+        sum(losses).backward()
+    site = nandebug.check(graph).findings[0].inf.node.site
+    assert site.source[site.start : site.end] == "x.sqrt()"
+
+
 def test_nested_recordings_and_name(device):
     with nandebug.record() as outer, nandebug.record() as inner:
         nandebug.name(torch.zeros(2) / 0, "ratio")

@@ -16,23 +16,29 @@ class Backlog:
     def __init__(self, trace: Callable[[Step, list[float | None]], None]) -> None:
         self._trace = trace
         self._steps: list[Step] = []
-        self._blocks: list[Block] = []
+        self._blocks: set[Block] = set()
         self._bytes = 0
 
     def __len__(self) -> int:
         return len(self._steps)
 
+    def is_ready(self, refs: list[Ref]) -> bool:
+        """Nothing that waits concerns these, as with an optimizer's step count on the CPU."""
+        return all(
+            ref.block not in self._blocks and (ref.tensor is None or answers_at_once(ref.tensor)) for ref in refs
+        )
+
     def add(self, step: Step) -> None:
         refs = [*step.reads, *(output.ref for output in step.outputs)]
-        if not self._steps and all(ref.tensor is None or answers_at_once(ref.tensor) for ref in refs):
+        if self.is_ready(refs):
             self._trace(step, [None if each.check is None else each.check.item() for each in step.outputs])
             return
         for ref in refs:
             if ref.tensor is not None:
                 # Detached, it keeps no autograd graph alive, and keeps its shape whatever happens to the tensor.
                 ref.tensor = ref.tensor.detach()
-                if not ref.block.waiting:
-                    self._blocks.append(ref.block)
+                if ref.block not in self._blocks:
+                    self._blocks.add(ref.block)
                     self._bytes += ref.block.nbytes
                 ref.block.waiting.append(ref)
         self._steps.append(step)
@@ -56,7 +62,7 @@ class Backlog:
         steps, self._steps = self._steps, []
         for block in self._blocks:
             block.waiting = []
-        self._blocks, self._bytes = [], 0
+        self._blocks, self._bytes = set(), 0
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
         for check in (output.check for step in steps for output in step.outputs if output.check is not None):
             groups.setdefault((check.device, check.dtype), []).append(check)

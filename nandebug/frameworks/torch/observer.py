@@ -41,7 +41,7 @@ class TorchObserver:
 
     def before(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> list[Step]:
         differentiable = any(getattr(each, "requires_grad", False) for each in _tensors(args))
-        place = self.sites.place(op.name, frame, differentiable)
+        place = self.sites.place(op.name, frame, differentiable, op.aten)
         if place is None:
             return []
         self.host.inputs.place, self.host.inputs.frame = place, frame
@@ -162,7 +162,8 @@ class TorchObserver:
             assert op is not None
             self.host.inputs.place, self.host.inputs.frame = step.place, frame
             if op.action is Action.NUMBER:
-                self.backlog.flush()
+                if not self.backlog.is_ready(step.reads):
+                    self.backlog.flush()
                 for ref in (ref for ref in step.reads if ref.node.origins):
                     self.host.inputs.name_by_variable(ref.tensor, ref.node)
                 self.tracing.left(step.reads, "number", step.place, result)

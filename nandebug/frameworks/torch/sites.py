@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,12 @@ MAX_ORDINAL = 2000
 EAGER = "torch.compile'd code ran eagerly to be watched, so its compiled kernels were not checked"
 
 
+class _Forward(NamedTuple):
+    place: Place | None
+    module: str | None
+    aten: str
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[str] = []
@@ -27,17 +33,19 @@ class _Thread(threading.local):
         self.key: Any = None  # of the latest op
         self.ordinals: dict[object, int] = {}  # how often each op has run in this context
         self.numbered = -1  # the last of this thread's sequence numbers that has a site
-        self.latest: tuple[Place, str | None] | None = None
+        self.latest: _Forward | None = None
 
 
 class Sites:
     def __init__(self, recorder: Recorder) -> None:
         self.thread = _Thread()
+        self.thread.numbered = private.next_sequence_number() - 1  # those before the block have no site
         self.backward_call: Place | None = None
         self.roots: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._recorder = recorder
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}  # of modules, parameters and buffers
-        self._forward: OrderedDict[int, tuple[Place, str | None]] = OrderedDict()
+        # By sequence number. Each thread counts from 0, so a number may have one for each.
+        self._forward: OrderedDict[int, tuple[_Forward, ...]] = OrderedDict()
         self._variants: dict[tuple[Any, ...], Place] = {}
 
     @property
@@ -82,7 +90,7 @@ class Sites:
         self.thread.step = None
         return None
 
-    def place(self, op: str, frame: FrameType | None, differentiable: bool = False) -> Place | None:
+    def place(self, op: str, frame: FrameType | None, differentiable: bool = False, aten: str = "") -> Place | None:
         thread = self.thread
         module = thread.modules[-1] if thread.modules else None
         derivative = private.running_derivative()
@@ -93,13 +101,13 @@ class Sites:
             # Under checkpointing, the backward pass runs the forward one again.
             if derivative is not None and not torch.is_grad_enabled():
                 phase, name = "backward", derivative.name()
-                module = module or self._forward.get(private.sequence_number_of(derivative), (None, None))[1]
+                module = module or self._forward_of(derivative).module
         else:
             phase, name = "backward", derivative.name()
-            base, module = self._forward.get(private.sequence_number_of(derivative), (self.backward_call, module))
+            base, module, _ = self._forward_of(derivative)
         if base is None:
             return None
-        self._number(base, module, differentiable)
+        self._number(_Forward(base, module, aten), differentiable)
         # A closure's ops run with gradients on.
         if thread.step and derivative is None and not (module or torch.is_grad_enabled()) and self.stepping(frame):
             phase = "optimizer"
@@ -128,17 +136,25 @@ class Sites:
                 self._recorder.unchecked[EAGER] = False
         return variant
 
-    def _number(self, place: Place, module: str | None, differentiable: bool) -> None:
+    def _forward_of(self, derivative: Any) -> _Forward:
+        candidates = self._forward.get(private.sequence_number_of(derivative), ())
+        if len(candidates) > 1:
+            name = derivative.name().lower()
+            candidates = (
+                tuple(each for each in candidates if f"{each.aten.replace('_', '')}backward" in name) or candidates
+            )
+        return candidates[0] if candidates else _Forward(self.backward_call, None, "")
+
+    def _number(self, current: _Forward, differentiable: bool) -> None:
         """Autograd numbers an op's derivative before the op runs, and more of them after an in-place op on a view."""
         thread, newest = self.thread, private.next_sequence_number() - 1
-        current = place, module
         if newest > thread.numbered:
             own = differentiable or not torch.is_grad_enabled()
             if thread.latest is not None:
                 for number in range(max(thread.numbered + 1, newest - 8), newest + (not own)):
-                    self._forward[number] = thread.latest
+                    self._forward[number] = (*self._forward.get(number, ())[-3:], thread.latest)
             if own:
-                self._forward[newest] = current
+                self._forward[newest] = (*self._forward.get(newest, ())[-3:], current)
             thread.numbered = newest
             while len(self._forward) > MAX_FORWARD_OPS:
                 self._forward.popitem(last=False)
