@@ -202,6 +202,15 @@ def test_a_view_of_memory_that_changed_unseen_is_labelled_as_it_is():
     assert source(culprit(graph)) == "x.flat[0] = np.nan"
 
 
+def test_a_nan_from_text_or_another_sequence_is_an_input():
+    with nandebug.record() as graph:
+        x = np.zeros(2)
+        x[0] = "nan"
+        x[1:] = range(1)
+        print(x)
+    assert (culprit(graph)["phase"], source(culprit(graph))) == ("input", 'x[0] = "nan"')
+
+
 def test_an_input_is_placed_where_it_was_loaded(tmp_path):
     np.save(tmp_path / "x.npy", [[1, 2], [np.nan, 4]])
 

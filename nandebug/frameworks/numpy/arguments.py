@@ -81,7 +81,9 @@ class Arguments:
             self._parts[elements] = [self[item] for item in argument]
             return elements
         if not isinstance(argument, int | float | complex | list | tuple):
-            raise ValueError  # only NumPy may iterate over it
+            # Only NumPy may iterate over it, so it stands as one thing that is not a number.
+            self.data.append(Elements(np.empty((), object), ()))
+            return self.data[-1]
         elements = elements_of(argument)
         self._label_python_numbers(argument, elements)
         return elements
