@@ -23,6 +23,7 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/torch_overhead.py
 
 # NumPy's tests print and compare NaNs on purpose, so read pytest's summary and not the verdict.
 numpy-suite: $(VENV)/.dev

@@ -174,6 +174,15 @@ def test_a_write_through_one_view_is_seen_through_another():
     assert culprit(graph, outputs=["total"])["op"] == "log"
 
 
+def test_a_write_to_one_part_of_a_block_leaves_the_history_of_another():
+    first, second = np.ones((2, 3))
+    with nandebug.record() as graph:
+        first *= 2
+        second += 1
+        y = first - 1
+    assert "multiply" in nandebug.debugprint(graph["y"], file="str")
+
+
 def test_fields_of_a_record_array():
     with nandebug.record() as graph:
         records = np.zeros(3, [("a", float), ("b", np.float32)])

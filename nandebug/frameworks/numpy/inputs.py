@@ -103,7 +103,9 @@ class Inputs:
         large = array.size > (LAZY_SIZE_WITH_VALUES if self._recorder.keeps_values else LAZY_SIZE)
         site = self.site
         if parent is not None:
-            node = self.node("sparse" if SORTS[type(value)] is SPARSE else "view", (parent,), value, site)
+            # A block that we have only seen parts of has no node for what this part held before.
+            earlier = [entry.node] if entry.basis is not STALE and parent.nans is None else []
+            node = self.node("sparse" if SORTS[type(value)] is SPARSE else "view", (parent, *earlier), value, site)
             node.view_of = 0
             node.name = entry.node.name if entry.basis is not STALE else None
             settle(entry, node, whole=False)
