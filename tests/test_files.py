@@ -114,7 +114,8 @@ def test_each_sample_opens_whole_and_matches_its_script(sample, python, tmp_path
     graph = nandebug.load(sample)
     assert nandebug.check(graph).verdict == ("clean" if sample.stem.startswith("healthy") else "spoiled")
     assert "not kept" not in nandebug.debugprint(graph, file="str", print_test_value=True)
-    assert not any(Path(node.site.file).is_absolute() for node in graph if node.site)
+    sites = [node.site for node in graph if node.site]
+    assert not any(Path(each.file).is_absolute() for site in sites for each in (site, site.library) if each)
 
     def summary(graph):
         report = nandebug.check(graph).to_dict()

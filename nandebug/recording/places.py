@@ -21,6 +21,7 @@ _DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 _CALLEE = re.compile(rf"({_DOTTED_NAME.pattern})\(")
 _NON_FINITE_WORD = re.compile(r"(?<![a-z])(nan|inf|infty|infinity)(?![a-z_])", re.IGNORECASE)
 _COMMENT = re.compile(r"#[^\n\"']*$", re.MULTILINE)
+_INSTALL_FOLDER = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 _COMPILED = ("cython_function_or_method", "fused_cython_function", "method_descriptor", "builtin_function_or_method")
 
 
@@ -160,7 +161,7 @@ def _library_call(inner: FrameType, entry: FrameType, site: Site) -> LibraryCall
     # The user's word for it, since the frame may be a decorator's `wrapper`.
     called = _callee(site)
     name = called[1].rpartition(".")[2] if called and not hasattr(builtins, called[1]) else entry.f_code.co_name
-    return LibraryCall(package, name, _text(file), line, inner.f_code.co_name, source)
+    return LibraryCall(package, name, _text(_INSTALL_FOLDER.sub("", file)), line, inner.f_code.co_name, source)
 
 
 def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
