@@ -139,7 +139,7 @@ def test_spoiled(graph_of, program):
         ("loss = (x + np.array([0, np.inf, 0])).sum()", "constant"),
         ("print(pd.Series(x).shift(1))", "missing_value"),
         ("s = pd.Series(x)\nmean = s[s > 9].mean()\nprint(f'{mean:.2f}')", "missing_value"),
-        ("r = stats.spearmanr(x * 0, x).statistic\nprint('r', r)", "unseen_code"),
+        ("from sklearn.metrics import r2_score\nr = r2_score(x[:1], x[:1])\nprint('r', r)", "unseen_code"),
         ("z = stats.norm.ppf(x)", "unseen_code"),
     ],
 )

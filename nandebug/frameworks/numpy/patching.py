@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -85,6 +86,13 @@ def _assign(cls: type, attributes: Mapping[str, Any], slots: Mapping[int, bytes]
         flags.value = flags.value & ~_VECTORCALL | bits
 
 
+def _assign_builtin(cls: type, attributes: Mapping[str, Any]) -> None:
+    """From Python 3.12, `setattr` cannot reach the dictionary of one of the interpreter's own types."""
+    (dictionary,) = gc.get_referents(cls.__dict__)
+    dictionary.update(attributes)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
 def callable_twin(function: Any) -> Callable[..., Any]:
     """Calls the function itself, even while it is hooked."""
     base = next(cls for cls in type(function).__mro__ if cls.__flags__ & _IMMUTABLE)
@@ -119,6 +127,10 @@ class Patches:
         self._undo.append(step)
 
     def set_methods(self, cls: type, hooks: Mapping[str, Any]) -> None:
+        if cls.__module__ == "builtins":
+            self._undo.append(partial(_assign_builtin, cls, {name: vars(cls)[name] for name in hooks}))
+            _assign_builtin(cls, hooks)
+            return
         bits = _flags(cls).value & (_IMMUTABLE | _VECTORCALL)
         slots = slot_bytes(cls)
         own = cls.__dict__
