@@ -33,6 +33,11 @@ def test_run_reports_on_standard_error_and_writes_nothing_unasked(cli, script, t
         ("import numpy as np, concurrent.futures as f; p = f.ThreadPoolExecutor(); p.submit(np.ones, 1)", 0, "clean"),
         ("import numpy as np, os, sys\nnp.ones(1)\nif not os.fork(): sys.exit()\nos.wait()", 3, "unchecked"),
         ("import numpy as np, sys; np.ones(1); sys.stderr.close()", 0, "clean"),
+        (
+            "import numpy, threading as t; numpy.ones(1); t.Thread(target=__import__, args=['torch']).start()",
+            3,
+            "unchecked",
+        ),
         ("import ml_dtypes as m; zero = m.bfloat16(0); print(zero / zero)", 1, "spoiled"),
         ("import numpy as np, os; os.chdir('/'); np.ones(1)", 0, "clean"),
     ],

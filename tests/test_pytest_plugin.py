@@ -75,6 +75,22 @@ def test_spoiled_tests_fail_and_failed_tests_are_explained(tests, options, pytes
     assert nandebug.load(path)["y"].value[0] == 0
 
 
+def test_torch_needs_no_setting(pytester):
+    pytester.makepyfile(
+        """
+        def test_first():
+            import torch
+            torch.zeros(1, requires_grad=True).sqrt().backward()
+
+        def test_second():
+            import torch
+            assert torch.ones(1).log() == 0
+        """
+    )
+    result = pytester.runpytest_subprocess("--nandebug", "-p", "no:hypothesispytest")
+    result.stdout.fnmatch_lines(["1. Inf made by the derivative of sqrt*", "nandebug: 1 spoiled, 1 clean"])
+
+
 def test_strict(tests):
     assert failed(tests("--nandebug-strict")) == SPOILED | FAILING | {"test_handled", "test_expected"}
 

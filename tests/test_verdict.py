@@ -118,6 +118,7 @@ SPOILED = [
     "assert (np.sqrt(x) != x).any()",
     "assert np.sqrt(x).any()",
     "from scipy.integrate import quad\ndef f(t):\n    return np.sqrt(t)\nv, error = quad(f, -1, 1)\nprint(v)",
+    "frame = pd.DataFrame({'k': [0, 1, 0], 'v': np.sqrt(x)})\nprint(frame.groupby('k').v.mean())",
     "print(stats.sem(np.sqrt(x)))",
     "print(stats.spearmanr(np.sqrt(x), x).pvalue)",
     "print(np.asarray(np.ma.masked_invalid(np.sqrt(x)) * 2).sum())",

@@ -1,6 +1,7 @@
 """One recording, from putting the hooks in place to the finished graph."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -67,7 +68,7 @@ class Session:
             workers.listening.set((*workers.listeners(), observer))
             if self._recorder.scope != "block":
                 workers.everywhere.append(observer)
-            AfterImport("torch", partial(_add_torch, observer), self._undo.append)
+            AfterImport("torch", partial(_add_torch, observer, threading.get_ident()), self._undo.append)
         except BaseException:
             self._detach()
             raise
@@ -117,7 +118,12 @@ class Session:
         self._backstop.detach()
 
 
-def _add_torch(observer: Observer, _: object) -> None:
+def _add_torch(observer: Observer, home: int, _: object) -> None:
+    if threading.get_ident() != home:
+        # A mode can be put only on the running thread.
+        observer.recorder.unchecked["torch ops, since another thread imported torch"] = True
+        return
+
     def attach() -> None:
         from nandebug.frameworks.torch.install import Companion
 

@@ -24,6 +24,7 @@ from nandebug.recording.variables import contents
 if TYPE_CHECKING:
     from nandebug.frameworks.numpy.inputs import Inputs
 
+_NAN_ONLY_FOR_NOTHING = ("mean", "median", "min", "max", "first", "last")
 _LOADS = re.compile(r"load|read|fetch|parse|open|from_?(file|text|txt)", re.IGNORECASE)
 
 
@@ -45,6 +46,10 @@ class Unseen:
         if elements.taint is not None and wrong is not None:
             fitting = Taint(np.asarray(elements.taint.labels * ~wrong), elements.taint.blames).trimmed()
             overwritten = bool((elements.taint.labels * wrong).any())
+        library = site.library if site else None
+        if library and library.entry in _NAN_ONLY_FOR_NOTHING and (computed := list(filter(_has_computed_nan, read))):
+            # A group has no mean if all its values are NaN, so the library's marker stands for those.
+            read, fitting, overwritten, wrong = computed, None, False, None
         if before is not None and overwritten:
             read.append(before)  # its bad elements may have moved, as in a shuffle
         node = inputs.input(value, tuple(dict.fromkeys([*([before] if before else []), *read])), root, site)
@@ -174,6 +179,10 @@ def _narrow_to_survivors(fitting: Taint, elements: Elements, node: Node) -> None
                 chosen = fitting.labels == label
                 origin.node = node
                 origin.index, origin.count = tracer.first_position(elements, chosen), int(chosen.sum())
+
+
+def _has_computed_nan(node: Node) -> bool:
+    return any(origin.kind == "nan" and origin.source == "computed" for origin in node.origins)
 
 
 def _on_line(site: Site | None, other: Site) -> bool:
