@@ -96,7 +96,9 @@ def test_a_crash_stands_and_gains_the_diagnosis(run):
 
 
 def test_a_long_run_reports_early_and_on_ctrl_c(script):
-    path = script(SPOILED + "import time\nweights = np.sqrt(y - 1)\ntime.sleep(200)")
+    # A background job starts with Ctrl-C ignored.
+    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    path = script(listen + SPOILED + "import time\nweights = np.sqrt(y - 1)\ntime.sleep(200)")
     command = [sys.executable, "-m", "nandebug", "run", str(path)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
         early = next(line for line in process.stderr if line.startswith("nandebug"))
