@@ -363,7 +363,8 @@ def test_the_fault_triggers_its_cause_and_the_fix_clears_it(fix, tmp_path):
         ("T(0).sqrt().backward()", "singular_derivative"),
         ("T(0).pow(0.5).backward()", "singular_derivative"),
         ("T(0, 0).square().sum().sqrt().backward()", "singular_derivative"),
-        ("T(0, 0).norm(p=0.5).backward(); T(0).log().nan_to_num().backward()", "singular_derivative"),
+        ("x = T(0); torch.hypot(x, x).backward()", "singular_derivative"),
+        ("x = T(0, 0); torch.autograd.grad(x.norm(), x, create_graph=True)[0].sum().backward()", "singular_derivative"),
         ("x = T(-1, 4); torch.where(x > 0, x.sqrt(), 0).sum().backward()", "unselected_branch"),
         ("T(1, 2).masked_fill(torch.tensor(True), -torch.inf).softmax(0)", "fully_masked_row"),
         (

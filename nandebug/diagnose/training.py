@@ -13,6 +13,7 @@ _SINGULAR = {
     "rsqrt": "at 0",
     "log": "at 0",
     "norm": "at 0",
+    "hypot": "at 0",
     "std": "where the values are all equal",
     "pow": "at 0, for an exponent below 1",
     "acos": "at -1 and 1",

@@ -23,6 +23,7 @@ class _Forward(NamedTuple):
     place: Place | None
     module: str | None
     aten: str
+    within: str | None = None  # the derivative that ran it, when this is the graph of a second derivative
 
 
 class _Thread(threading.local):
@@ -104,10 +105,11 @@ class Sites:
                 module = module or self._forward_of(derivative).module
         else:
             phase, name = "backward", derivative.name()
-            base, module, _ = self._forward_of(derivative)
+            base, module, _, within = self._forward_of(derivative)
+            name = within or name
         if base is None:
             return None
-        self._number(_Forward(base, module, aten), differentiable)
+        self._number(_Forward(base, module, aten, name), differentiable)
         # A closure's ops run with gradients on.
         if thread.step and derivative is None and not (module or torch.is_grad_enabled()) and self.stepping(frame):
             phase = "optimizer"
