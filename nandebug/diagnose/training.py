@@ -5,7 +5,6 @@ import re
 from nandebug.diagnose.cause import Cause, expression, from_inf, has, word
 from nandebug.graph import Node, Origin, ops
 
-_SELECTORS = ("where", "masked_fill")
 _FAMILIAR = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "to_copy": "a cast", "mul": "*", "div": "/"}
 # By the name of a derivative, where it has no finite value.
 _SINGULAR = {
@@ -85,7 +84,7 @@ def _selector_behind(node: Node) -> Node | None:
     for _ in range(5):
         if node.site is None or node.site.phase != "backward":
             break
-        if node.op in _SELECTORS and (node.site.derivative or "").startswith(("Where", "MaskedFill")):
+        if node.op in ops.BRANCHES and (node.site.derivative or "").startswith(("Where", "MaskedFill")):
             return node
         if node.cut or not node.operands or node.op not in ops.MOVES | ops.PRODUCTS | {"divide", "negative"}:
             break

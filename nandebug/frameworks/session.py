@@ -51,8 +51,8 @@ class Session:
         self._recorder = Recorder(keep_values, keep_history, scope)
         self._observer = Observer(self._recorder)
         self.graph = Graph()
-        # Ctrl-C can fall on the first instruction of `__exit__`, where no `try` can catch it.
         self._undo: list[Callable[[], None]] = []
+        # Ctrl-C can fall on the first instruction of `__exit__`, where no `try` can catch it.
         self._backstop = weakref.finalize(self, _detach, self._observer, self._undo)
 
     @property

@@ -1,12 +1,12 @@
 """The op vocabulary that every framework maps onto, by what an op does with a NaN or an Inf."""
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Ops that only carry elements from place to place, or bring them in.
-MOVES = _names("""
+MOVES = names("""
     input constant data sparse masked view update getitem setitem array asarray asanyarray ascontiguousarray
     asfortranarray astype copy copyto fill full full_like empty empty_like zeros fromiter fromfile frombuffer
     fromstring load loadtxt genfromtxt reshape ravel flatten squeeze expand_dims transpose swapaxes moveaxis
@@ -20,26 +20,29 @@ MOVES = _names("""
 """)
 
 # Ops that ask whether a value is NaN or Inf. Asking handles nothing by itself.
-TESTS = _names("isnan isinf isfinite isposinf isneginf")
-EQUALITIES = _names("equal not_equal isclose allclose array_equal array_equiv")
+TESTS = names("isnan isinf isfinite isposinf isneginf")
+EQUALITIES = names("equal not_equal isclose allclose array_equal array_equiv")
 
 # Ops that turn a NaN into an ordinary-looking answer which means nothing.
-GARBLES = _names("less less_equal greater greater_equal argmax argmin digitize count_nonzero any all")
+GARBLES = names("less less_equal greater greater_equal argmax argmin digitize count_nonzero any all")
 
 # Ops whose output is one of their inputs, so an Inf that comes out went in with the same sign.
-SELECTS = _names("max min amax amin nanmax nanmin maximum minimum fmax fmin clip sort partition median")
+SELECTS = names("max min amax amin nanmax nanmin maximum minimum fmax fmin clip sort partition median")
 
-SKIPS_NAN = _names("nansum nanprod nanmean nanstd nanvar nanmedian nanquantile nanpercentile nancumsum nancumprod")
+# Ops that pick between branches, both of which a backward pass still differentiates.
+BRANCHES = names("where masked_fill")
 
-SUMS = _names("add subtract sum nansum cumsum nancumsum cumulative_sum mean nanmean average trace diff trapezoid lerp")
-PRODUCTS = _names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square addcmul")
-CONTRACTIONS = _names("matmul dot vdot inner einsum tensordot vecdot matvec vecmat convolve correlate")
-CONTRACTIONS |= _names("addmm addmv baddbmm linear convolution convolution_backward")
-VARIANCES = _names("var std nanvar nanstd cov corrcoef")
-DIVISIONS = _names("divide floor_divide reciprocal addcdiv rsqrt")
-LOGARITHMS = _names("log log2 log10 log1p")
-EXPONENTIALS = _names("exp exp2 expm1 sinh cosh")
-POWERS = _names("power float_power")
+SKIPS_NAN = names("nansum nanprod nanmean nanstd nanvar nanmedian nanquantile nanpercentile nancumsum nancumprod")
+
+SUMS = names("add subtract sum nansum cumsum nancumsum cumulative_sum mean nanmean average trace diff trapezoid lerp")
+PRODUCTS = names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square addcmul")
+CONTRACTIONS = names("matmul dot vdot inner einsum tensordot vecdot matvec vecmat convolve correlate")
+CONTRACTIONS |= names("addmm addmv baddbmm linear convolution convolution_backward")
+VARIANCES = names("var std nanvar nanstd cov corrcoef")
+DIVISIONS = names("divide floor_divide reciprocal addcdiv rsqrt")
+LOGARITHMS = names("log log2 log10 log1p")
+EXPONENTIALS = names("exp exp2 expm1 sinh cosh")
+POWERS = names("power float_power")
 
 # How these go wrong can be told without the numbers that they overwrite, so a large array needs no copy first.
-SELF_EVIDENT = MOVES | _names("add subtract multiply maximum minimum negative clip relu lerp addcmul addcdiv")
+SELF_EVIDENT = MOVES | names("add subtract multiply maximum minimum negative clip relu lerp addcmul addcdiv")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from nandebug.frameworks.torch.catalog import Op
+from nandebug.graph.ops import names
 from nandebug.recording.blame import Blame, Taint
 from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, opaque, selection, trailing
 
@@ -14,30 +15,26 @@ from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, opa
 Named = dict[str, Any]
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_ELEMENTWISE = _names("""to_copy to type_as clone contiguous copy fill full full_like new_full scalar_tensor dropout
+_ELEMENTWISE = names("""to_copy to type_as clone contiguous copy fill full full_like new_full scalar_tensor dropout
     lift_fresh_copy dropout_backward unscale log_sigmoid_forward log_sigmoid_backward mse_loss_backward isnan isinf
     isfinite smooth_l1_loss_backward huber_loss_backward binary_cross_entropy_backward leaky_relu_backward floor_divide
     elu_backward hardtanh_backward softplus_backward prelu_kernel complex polar to_dense to_sparse coalesce""")
-_LOSSES = _names("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits l1_loss")
-_REDUCTIONS = _names("""sum nansum mean prod max min amax amin aminmax argmax argmin any all var std var_mean std_mean
+_LOSSES = names("mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits l1_loss")
+_REDUCTIONS = names("""sum nansum mean prod max min amax amin aminmax argmax argmin any all var std var_mean std_mean
     norm vector_norm logsumexp median nanmedian count_nonzero""")
-_ALONG = _names("softmax safe_softmax log_softmax softmax_backward_data log_softmax_backward_data sort topk glu")
-_RUNNING = _names("cumsum cumprod logcumsumexp cummax cummin")
+_ALONG = names("softmax safe_softmax log_softmax softmax_backward_data log_softmax_backward_data sort topk glu")
+_RUNNING = names("cumsum cumprod logcumsumexp cummax cummin")
 # The arguments that hold elements.
 _MOVES: dict[str, tuple[str, ...]] = dict.fromkeys(
-    _names("index index_select gather take flip roll repeat tril triu masked_select diag_embed pixel_shuffle reshape"),
+    names("index index_select gather take flip roll repeat tril triu masked_select diag_embed pixel_shuffle reshape"),
     ("self",),
 )
-_MOVES |= dict.fromkeys(_names("select_backward slice_backward diagonal_backward"), ("grad_output",))
-_MOVES |= dict.fromkeys(_names("cat stack"), ("tensors",))
-_MOVES |= dict.fromkeys(_names("masked_fill index_fill constant_pad_nd"), ("self", "value"))
-_MOVES |= dict.fromkeys(_names("index_put index_put_impl"), ("self", "values"))
-_MOVES |= dict.fromkeys(_names("scatter slice_scatter select_scatter"), ("self", "src", "value"))
-_MOVES |= dict.fromkeys(_names("masked_scatter index_copy"), ("self", "source"))
+_MOVES |= dict.fromkeys(names("select_backward slice_backward diagonal_backward"), ("grad_output",))
+_MOVES |= dict.fromkeys(names("cat stack"), ("tensors",))
+_MOVES |= dict.fromkeys(names("masked_fill index_fill constant_pad_nd"), ("self", "value"))
+_MOVES |= dict.fromkeys(names("index_put index_put_impl"), ("self", "values"))
+_MOVES |= dict.fromkeys(names("scatter slice_scatter select_scatter"), ("self", "src", "value"))
+_MOVES |= dict.fromkeys(names("masked_scatter index_copy"), ("self", "source"))
 _MOVES |= {"embedding": ("weight",)}
 # By argument, the names of its last axes; the axes before those broadcast.
 _CONTRACTIONS: dict[str, tuple[dict[str, str], str]] = {

@@ -1,7 +1,6 @@
 """Following the bad elements through a torch op. Only an op that has met one costs more than a glance."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,6 @@ from nandebug.recording.scan import INF, kinds_of
 
 # `isfinite` reaches us as `abs`, `ne` and more, none of which the user asked for.
 _TESTS = ops.TESTS | {"isclose", "allclose"}
-_SELECTORS = ("where", "masked_fill")
 
 
 class Tracing:
@@ -59,9 +57,9 @@ class Tracing:
             finally:
                 allowing.reset(token)
         for output in step.outputs:
-            self._finish(step, output, collective)
+            self._finish(output, collective)
 
-    def _finish(self, step: Step, output: Output, collective: bool) -> None:
+    def _finish(self, output: Output, collective: bool) -> None:
         ref, node = output.ref, output.ref.node
         if collective:
             node.collective = self.collectives
@@ -102,9 +100,10 @@ class Tracing:
         written = [(number, self._number(number, step.place, bad)) for number in step.numbers]
         known = operands | {id(number): each for number, each in written}
         named = {name: _replaced(argument, known) for name, argument in step.named.items()}
-        named["written"] = named.get(output.name or "")
+        if "batch_norm" in op.aten:
+            named["written"] = named.get(output.name or "")
         data = [each for name in step.named for each in _flat(named[name]) if isinstance(each, Elements)]
-        flow = flow_of(op, named if "batch_norm" in op.aten else _without(named, "written"), data, node.shape)
+        flow = flow_of(op, named, data, node.shape)
         to_integer = op.name == "astype" and elements.values.dtype.kind in "iu"
         garbles = step.place.direct and (to_integer or op.name in ops.GARBLES) and not _test_in(step.place)
         made = tracer.trace(self._recorder, node, elements, flow, "computed", garbles, step.iteration)
@@ -123,7 +122,7 @@ class Tracing:
         for origin in node.origins:
             dropped = origin.inf or origin
             selector, site = dropped.dropped_by or ("", None)
-            if step.place.site.phase == "backward" and selector in _SELECTORS and site and site.phase == "forward":
+            if step.place.site.phase == "backward" and selector in ops.BRANCHES and site and site.phase == "forward":
                 origin.marks |= {"unselected_branch"}
             if output.name in ("running_mean", "running_var"):
                 origin.marks |= {"poisoned_statistics"}
@@ -189,7 +188,7 @@ class Tracing:
             zeros = np.broadcast_to(np.zeros(()), ref.layout[1])
             return Elements(zeros, ref.layout[1], node=ref.node, destroyed=True)
         values = to_array(ref.tensor) if ref.block.nbytes else np.zeros(ref.layout[1])
-        coords = ref.indices and partial(lambda: coordinates(ref.indices(), values.shape))
+        coords = ref.indices and (lambda: coordinates(ref.indices(), values.shape))
         return Elements(values, ref.shape, node=ref.node, coords=coords)
 
     def examine(self, ref: Ref, reader: Step | None, *, is_new: bool = False) -> Elements:
@@ -293,7 +292,3 @@ def _replaced(argument: Any, known: dict[int, Elements]) -> Any:
 
 def _flat(argument: Any) -> list[Any]:
     return [each for item in argument for each in _flat(item)] if isinstance(argument, list) else [argument]
-
-
-def _without(named: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: each for key, each in named.items() if key != name}
