@@ -14,7 +14,7 @@ from helpers import findings
 
 import nandebug
 from nandebug.diagnose.fixes import FIXES
-from nandebug.frameworks.numpy.modes import unrecorded
+from nandebug.frameworks.modes import unrecorded
 
 SOFTMAX = "e = np.exp(s - s.max(1, keepdims=True)); y = e / e.sum(1, keepdims=True)"
 SAFE_DIVIDE = "y = np.divide(a, b, out=np.zeros_like(a), where=b != 0)"

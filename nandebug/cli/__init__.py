@@ -2,19 +2,28 @@
 
 import os
 import sys
+from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from nandebug.cli.check import check
-from nandebug.cli.debugprint import debugprint
-from nandebug.cli.run import run
+from nandebug.cli import commands
 from nandebug.errors import GraphFileError, UnsupportedPythonError
 
 BAD_USAGE = 2
 
 
-@click.group(commands=[run, debugprint, check], context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(path.stem for path in Path(commands.__path__[0]).glob("[a-z]*.py"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        known = cmd_name in self.list_commands(ctx)
+        return getattr(import_module(f"{commands.__name__}.{cmd_name}"), cmd_name) if known else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="nandebug", prog_name="nandebug")
 def cli() -> None:
     """Find the operation that made your NaN: which op, on which line, why, and what to change."""

@@ -83,9 +83,7 @@ def diagnose(
             harmless.setdefault(line_of(origin), origin)
     first_nan = next((origin for origin in shown if origin.kind == "nan"), None)
 
-    unchecked = (
-        graph.unchecked if graph.ops else ["no NumPy or torch op ran, so nothing was recorded", *graph.unchecked]
-    )
+    unchecked = graph.unchecked if graph.ops else ["no array op ran, so nothing was recorded", *graph.unchecked]
     verdict: Verdict = "spoiled" if found else "clean" if graph.ops and graph.complete else "unchecked"
     return Diagnosis(verdict, found, first_nan, list(harmless.values()), list(unchecked), graph.ops)
 

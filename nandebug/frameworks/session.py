@@ -5,11 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
+from nandebug.frameworks.companion import INSTALLERS
+from nandebug.frameworks.modes import unrecorded
 from nandebug.frameworks.numpy import install
-from nandebug.frameworks.numpy.modes import unrecorded
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.steps import guarded
 from nandebug.graph import Graph, Origin, Result
@@ -68,7 +70,8 @@ class Session:
             workers.listening.set((*workers.listeners(), observer))
             if self._recorder.scope != "block":
                 workers.everywhere.append(observer)
-            AfterImport("torch", partial(_add_torch, observer, threading.get_ident()), self._undo.append)
+            for name in INSTALLERS:
+                AfterImport(name, partial(_add_companion, observer, name, threading.get_ident()), self._undo.append)
         except BaseException:
             self._detach()
             raise
@@ -118,24 +121,24 @@ class Session:
         self._backstop.detach()
 
 
-def _add_torch(observer: Observer, home: int, _: object) -> None:
+def _add_companion(observer: Observer, name: str, home: int, _: object) -> None:
     if threading.get_ident() != home:
         # A mode can be put only on the running thread.
-        observer.recorder.unchecked["torch ops, since another thread imported torch"] = True
+        observer.recorder.unchecked[f"{name} ops, since another thread imported {name}"] = True
         return
 
     def attach() -> None:
-        from nandebug.frameworks.torch.install import Companion
-
-        Companion(observer).attach()
+        companion = observer.companions[name] = import_module(INSTALLERS[name]).Companion(observer)
+        observer.ledger.frameworks.append(companion)
+        companion.attach()
 
     unrecorded(guarded, observer, attach)
 
 
 def _settle(observer: Observer, frame: FrameType | None = None, *, ended: bool = False) -> None:
     """Ops on an accelerator wait to be traced."""
-    if observer.companion:
-        unrecorded(guarded, observer, observer.companion.settle, frame, ended)
+    for companion in observer.companions.values():
+        unrecorded(guarded, observer, companion.settle, frame, ended)
 
 
 def _detach(observer: Observer, undo: list[Callable[[], None]]) -> None:
@@ -143,8 +146,8 @@ def _detach(observer: Observer, undo: list[Callable[[], None]]) -> None:
         observer.release()
         for step in undo:
             step()
-        if observer.companion:
-            observer.companion.detach()
+        for companion in observer.companions.values():
+            companion.detach()
         with contextlib.suppress(ValueError):
             workers.everywhere.remove(observer)
         workers.listening.set(workers.listeners())

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
@@ -71,11 +71,14 @@ def _saved_form(graph: Recording, pools: PoolWriter | None) -> schema.SavedGraph
             dtype_name(node.number_type),
             site_number(node.site),
             origins=tuple([origin_numbers[origin] for origin in node.origins]),
+            inner=tuple([output.id for output in node.inner]),
             value=pools.add(node, by_id) if pools else None,
             **{field: getattr(node, field) for field in schema.NODE_FIELDS},
         )
         if not pools or not math.isfinite(saved.norm or 0):
             saved.norm = None
+        if not pools:
+            saved.params = None  # they may hold the program's numbers
         return saved
 
     def saved_origin(origin: Origin) -> schema.SavedOrigin:
@@ -139,7 +142,6 @@ def _check_header(archive: ZipFile, path: object) -> None:
 def _fill(graph: Recording, saved: schema.SavedGraph, pools: PoolReader) -> None:
     sites: dict[int | None, Site | None] = {None: None, **dict(enumerate(saved.sites))}
     number_type = cache(lambda name: None if name is None else dtype_named(name).type)
-    defaults: list[tuple[str, Any]] = [(field, getattr(Node, field)) for field in schema.NODE_FIELDS]
     # Operands are looked up among the nodes already read, which rules out a cycle.
     nodes: dict[int, Node] = {}
     for item in saved.nodes:
@@ -147,9 +149,9 @@ def _fill(graph: Recording, saved: schema.SavedGraph, pools: PoolReader) -> None
             raise ValueError(f"node {item.id} is out of order")
         operands = tuple([nodes[operand] for operand in item.operands])
         node = Node(item.id, item.op, operands, item.shape, number_type(item.dtype), sites[item.site])
-        for field, default in defaults:
-            if (value := getattr(item, field)) != default:
-                setattr(node, field, value)
+        for field in schema.NODE_FIELDS:
+            setattr(node, field, getattr(item, field))
+        node.inner = tuple([nodes[output] for output in item.inner])
         if item.value is not None and node.dtype is not None:
             before = None if item.value.before is None else nodes[item.value.before]
             node.kept = StoredValue(pools, item.value, item.shape, node.dtype, before)

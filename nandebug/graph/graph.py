@@ -73,7 +73,8 @@ def ancestry(roots: Iterable[Node]) -> list[Node]:
     seen = set(roots)
     stack = list(seen)
     while stack:
-        for operand in stack.pop().operands:
+        node = stack.pop()
+        for operand in node.operands + node.inner:
             if operand not in seen:
                 seen.add(operand)
                 stack.append(operand)

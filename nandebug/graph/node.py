@@ -31,7 +31,10 @@ class LibraryCall(Struct, frozen=True):
 
 
 class Site(Struct, eq=False, omit_defaults=True):
-    """The innermost place in the user's own code. `start` and `end` are columns of `source`."""
+    """The innermost place in the user's own code. `start` and `end` are columns of `source`.
+
+    A model file has no lines: `line` is 0, and `function` is the name of its node.
+    """
 
     file: str
     line: int
@@ -41,59 +44,51 @@ class Site(Struct, eq=False, omit_defaults=True):
     end: int = 0
     target: str | None = None  # the variable that the expression is assigned to; "u,s,v" for several
     library: LibraryCall | None = None
-    framework: str = "numpy"
+    framework: str = "numpy"  # "nandebug" for a derivative that we computed
     module: str | None = None  # its path in the model
     phase: Phase = "forward"
     derivative: str | None = None  # in the backward phase, the framework's name for it
 
     @property
-    def span(self) -> tuple[str, int, int, int]:
+    def span(self) -> tuple[str, int | str, int, int]:
         """Equal for all the ops of one expression."""
-        return self.file, self.line, self.start, self.end
+        return self.file, self.line or self.function, self.start, self.end
 
 
-class Node:
+class Node(Struct, eq=False, weakref=True):
     """One value, and the op that made it. Ids rise with execution, so operands have lower ids."""
 
-    # What is rare lives on the class, which keeps the common node small and quick to make.
+    id: int
+    op: str
+    operands: tuple["Node", ...]
+    shape: tuple[int, ...]
+    number_type: type | None  # not a dtype, which may be the program's own object
+    site: Site | None
+    norm: float | None = None  # Euclidean, of the finite elements; the scan yields it
+    seconds: float = 0.0
     name: str | None = None
-    named_by_user = False
+    named_by_user: bool = False
     nans: int | None = 0  # None: nothing is known of the value
     infs: int | None = 0
     first_bad: tuple[int, ...] | None = None
     origins: tuple["Origin", ...] = ()  # of the elements that are NaN or Inf, or garbage made from a NaN
     opaque: str | None = None  # an op on the way from those origins whose elements could not be told apart
     spread: int = 0  # the longest run of ops that computed with those elements, and did not just move them
-    norm: float | None = None  # Euclidean, of the finite elements; the scan yields it
-    seconds: float = 0.0
     output: int | None = None  # which output of an op that has several
     destroys: int | None = None  # the operand that the op overwrote
     view_of: int | None = None
     stored: int | None = None  # how many elements count, when not all do: a sparse or a masked array
     collective: int | None = None  # which of this rank's collective ops it is, from 1
-    cut = False  # older history was dropped: the operands, if any, are origins and not direct ones
+    params: dict[str, Any] | None = None  # its settings, such as axes, as strict JSON; kept with test values
+    inner: tuple["Node", ...] = ()  # of a loop: the outputs of its body, on the one pass that is shown
+    inner_step: int | None = None  # that pass, from 0
+    cut: bool = False  # older history was dropped: the operands, if any, are origins and not direct ones
     # Only while recording:
-    depth = 0  # the run of ops from an origin, moves included
-    mixed = False  # a bad element has been combined with others, so it no longer marks one missing value
-    pinned = False  # its history must stay
-    internal = False  # the framework keeps it to itself
+    depth: int = 0  # the run of ops from an origin, moves included
+    mixed: bool = False  # a bad element has been combined with others, so it no longer marks one missing value
+    pinned: bool = False  # its history must stay
+    internal: bool = False  # the framework keeps it to itself
     kept: Any = None
-
-    def __init__(
-        self,
-        id: int,
-        op: str,
-        operands: tuple["Node", ...],
-        shape: tuple[int, ...],
-        number_type: type | None,
-        site: Site | None,
-    ) -> None:
-        self.id = id
-        self.op = op
-        self.operands = operands
-        self.shape = shape
-        self.number_type = number_type  # not a dtype, which may be the program's own object
-        self.site = site
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
@@ -163,6 +158,8 @@ class Origin:
         self.marks: frozenset[str] = frozenset()
         self.column: str | None = None  # where `index` is a table's row and column
         self.sample: tuple[int, int] | None = None  # the batch from a data loader, and the position in it
+        self.step: int | None = None  # of the scan or the compiled loop that made it, from 0
+        self.lane: int | None = None  # of a mapped batch
         self.rank: int | None = None
         self.sent: int | None = None  # the first collective op that took it to other ranks
 

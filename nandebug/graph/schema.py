@@ -1,6 +1,6 @@
 """The JSON inside a `.nangraph`, as types that check it on the way in. docs/file-format.md describes it."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -56,6 +56,9 @@ class SavedNode(Struct, omit_defaults=True):
     view_of: Count | None = None
     stored: Count | None = None
     collective: Count | None = None
+    params: dict[str, Any] | None = None
+    inner: tuple[Count, ...] = ()
+    inner_step: Count | None = None
     cut: bool = False
     value: SavedValue | None = None
 
@@ -76,6 +79,8 @@ class SavedOrigin(Struct, omit_defaults=True):
     marks: frozenset[str] = frozenset()
     column: str | None = None
     sample: tuple[Count, Count] | None = None
+    step: Count | None = None
+    lane: Count | None = None
     rank: Count | None = None
     sent: Count | None = None
 
@@ -103,7 +108,7 @@ class SavedGraph(Struct):
 NODE_FIELDS = tuple(
     field
     for field in SavedNode.__struct_fields__
-    if field not in {"id", "op", "operands", "shape", "dtype", "site", "origins", "value"}
+    if field not in {"id", "op", "operands", "shape", "dtype", "site", "origins", "inner", "value"}
 )
 ORIGIN_FIELDS = (
     "negative",
@@ -114,6 +119,8 @@ ORIGIN_FIELDS = (
     "marks",
     "column",
     "sample",
+    "step",
+    "lane",
     "rank",
     "sent",
 )

@@ -13,14 +13,14 @@ from nandebug.recording.scan import is_inexact
 _BROUGHT_IN = {"input", "constant", "view", "masked", "sparse"}
 
 
-def assemble(recorder: Recorder, results: list[tuple[float, Result]]) -> Graph:
+def assemble(recorder: Recorder, results: list[tuple[float, Result]], with_unread: bool = True) -> Graph:
+    """`with_unread`: the clean values that nothing read are results too."""
     graph = Graph()
     delivered = _delivered(recorder.nodes)
-    read = {operand for node in recorder.nodes for operand in node.operands}
+    read = {operand for node in recorder.nodes for operand in node.operands + node.inner}
     read.update(result.node for _, result in results)
-    results = results + [
-        (n.id, Result(n, "unread", n.site)) for n in delivered if n not in read and not n.origins and n.nans is not None
-    ]
+    unread = [n for n in delivered if with_unread and n not in read and not n.origins and n.nans is not None]
+    results = results + [(node.id, Result(node, "unread", node.site)) for node in unread]
     graph.results = [result for _, result in sorted(results, key=lambda timed: timed[0])]
 
     roots = [*recorder.nodes, *(result.node for result in graph.results)]

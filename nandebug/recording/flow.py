@@ -4,8 +4,9 @@ Axes are named, as in `einsum`: an output element depends on the operand element
 that they share. That covers broadcasting, reductions and contractions, and no shared axis means "all of them".
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -146,3 +147,37 @@ def selection(condition: Array, tests: Array, first: Array, other: Array) -> Arr
     """The labels of `where`, from those of its three arguments. What a garbled test picks is garbage."""
     labels = np.where(condition, first, other)
     return np.where((labels == 0) & (np.asarray(tests) & KIND_BITS == GARBAGE), tests, labels)
+
+
+def reduction(operand: Elements, reduced: Collection[int], ndim: int) -> Flow:
+    """The output, of `ndim` axes, either keeps the `reduced` ones with length 1 or leaves them out."""
+    rank = len(operand.shape)
+    axes = [None if own in reduced else own for own in range(rank) if ndim == rank or own not in reduced]
+    return Flow([Term(operand, range(rank))], axes)
+
+
+def along(operands: Sequence[Elements], mixed: Collection[int], ndim: int) -> Flow:
+    """Each output element depends on its whole lane, as in a softmax or a sort."""
+    axes = [None if own in mixed else own for own in range(ndim)]
+    return Flow([Term(operand, range(ndim)) for operand in operands], axes)
+
+
+def running(operands: Sequence[Elements], axis: int, ndim: int) -> Flow:
+    return Flow([Term(operand, range(ndim)) for operand in operands], range(ndim), running=axis)
+
+
+def matrix_product(left: Elements, right: Elements) -> Flow:
+    """As `np.matmul` has it."""
+    first, second = len(left.shape), len(right.shape)
+    rows, columns = ["row"] * (first > 1), ["column"] * (second > 1)
+    terms = [Term(left, [*trailing(first - 2), *rows, "k"]), Term(right, [*trailing(second - 2), "k", *columns])]
+    return Flow(terms, [*trailing(max(first, second) - 2), *rows, *columns])
+
+
+def moved(move: Callable[..., Any], operands: Sequence[Elements]) -> Flow:
+    """For an op that only moves elements: `move` does to the operands' int32 labels what it did to them."""
+    blames = {label: blame for each in operands if each.taint for label, blame in each.taint.blames.items()}
+    labels = np.asarray(
+        move(*(each.taint.labels if each.taint else np.zeros(each.shape, np.int32) for each in operands)), np.int32
+    )
+    return Flow([], trailing(labels.ndim), moved=Taint(labels, blames))

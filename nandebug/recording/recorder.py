@@ -157,7 +157,7 @@ class Recorder:
         for node in self.nodes[:-WINDOW]:
             if node.operands and not node.pinned and not (node.origins and node.depth < MAX_DEPTH):
                 node.operands = tuple(origin.node for origin in node.origins if origin.node.id < node.id)
-                node.cut = True
+                node.cut, node.inner = True, ()
                 node.destroys = node.view_of = None
         del self.nodes[:-WINDOW]
         while self._recent_values and self._recent_values[0][0].id < self.nodes[0].id:

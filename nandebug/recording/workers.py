@@ -74,8 +74,8 @@ def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
         listening_token, allowing_token = listening.set(own), allowing.set(allowed)
         try:
             with contextlib.ExitStack() as stack:
-                for listener in own:
-                    stack.enter_context(listener.in_this_thread())
+                for companion in [each for listener in own for each in listener.companions.values()]:
+                    stack.enter_context(companion.in_this_thread())
                 return function(*args, **kwargs)
         finally:
             listening.reset(listening_token)
@@ -95,7 +95,7 @@ def _before(original: Callable[..., Any], prepare: Callable[..., tuple[Any, ...]
 
 def _starting_thread(thread: threading.Thread) -> None:
     _inherited[thread] = listeners(), allowing.get()
-    if any(listener.companion for listener in listeners()):
+    if any(listener.companions for listener in listeners()):
         run = _carried(thread.run)
 
         @hidden

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nandebug.diagnose.causes import explain
+from nandebug.diagnose.training import derivative_of
 from nandebug.diagnose.verdict import Diagnosis, Finding
 from nandebug.graph import Origin, Site
 from nandebug.render.text import help_for
@@ -52,6 +53,9 @@ def _origin(origin: Origin | None) -> dict[str, Any] | None:
         "column": origin.column or None,
         "sample": origin.sample and {"batch": origin.sample[0], "position": origin.sample[1]},
         "iteration": origin.iteration,
+        "step": origin.step,
+        "lane": origin.lane,
+        "derivative": (name := derivative_of(origin)) and node.site and {"of": name, "by": node.site.framework},
         "cause": cause.slug,
         "root_cause": cause.root,
         "message": " ".join(filter(None, (cause.message, cause.because))),

@@ -38,7 +38,9 @@ def write(text: str, stream: IO[str]) -> None:
 
 
 def location(site: Site | None) -> str:
-    return f"{short_path(site.file)}:{site.line}" if site else "an unknown line"
+    if site is None:
+        return "an unknown line"
+    return f"{short_path(site.file)}:{site.line}" if site.line else f"{inert(site.function)} in {short_path(site.file)}"
 
 
 def short_path(file: str) -> str:

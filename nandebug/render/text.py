@@ -115,17 +115,21 @@ class _Text:
         verb = {"computed": f"made by {inert(node.op)}", "constant": "written"}.get(origin.source, "came in")
         if origin.source == "computed" and (name := derivative_of(origin)):
             verb = f"made by the derivative of {inert(name)}"
+            verb += ", as nandebug computes it," if site and site.framework == "nandebug" else ""
         rank = "" if origin.rank is None else f" on rank {origin.rank}"
         title = f"{step}. {word(origin)} {verb}{rank} at {location(site)}"
         if origin.key in self._shown:
             yield f"{title}, as above."
             return
         self._shown.add(origin.key)
-        if site and (site.module or site.function != "<module>"):
+        if site and (site.module or (site.line and site.function != "<module>")):
             title += f", in module {inert(site.module)}" if site.module else f", in {inert(site.function)}"
         if site and site.phase == "optimizer" and node.name:
             title += f", updating {inert(node.name)}"
-        if origin.iteration > 1 and (origin.source == "computed" or not (site and site.library)):
+        if origin.step is not None or origin.lane is not None:
+            counted = {"step": origin.step, "batch lane": origin.lane}
+            title += f" ({', '.join(f'{what} {n:,}' for what, n in counted.items() if n is not None)}, counting from 0)"
+        elif origin.iteration > 1 and (origin.source == "computed" or not (site and site.library)):
             title += f" (pass {origin.iteration:,} of this line)"
         yield paint(title, self._colour, bold=True)
         if site:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nandebug.recording.blame import Blame, Taint
-from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, selection, trailing, whole
+from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, matrix_product, selection, trailing, whole
 
 FlowOf = Callable[..., Flow]
 
@@ -132,10 +132,7 @@ def _contraction(arguments: Arguments, pairs: list[tuple[Any, Axes]], axes: Axes
 def matmul(arguments: Arguments, ndim: int, a: Any, b: Any, /, *_: Any, **kwargs: Any) -> Flow:
     if "axes" in kwargs:
         raise ValueError
-    left, right = _rank(arguments, a), _rank(arguments, b)
-    rows, columns = ["row"] * (left > 1), ["column"] * (right > 1)
-    pairs: list[tuple[Any, Axes]] = [(a, [*trailing(left - 2), *rows, "k"]), (b, [*trailing(right - 2), "k", *columns])]
-    return _contraction(arguments, pairs, [*trailing(max(left, right) - 2), *rows, *columns])
+    return matrix_product(arguments[a], arguments[b])
 
 
 def tensordot(arguments: Arguments, ndim: int, a: Any, b: Any, axes: Any = 2) -> Flow:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from nandebug.frameworks.modes import FREE, NESTED, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Op
-from nandebug.frameworks.numpy.modes import FREE, NESTED, OURS, thread
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.steps import begin, guarded
 from nandebug.recording import workers

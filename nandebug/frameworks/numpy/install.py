@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import numpy.ma
 
+from nandebug.frameworks.modes import unrecorded
 from nandebug.frameworks.numpy import catalog, hooks
-from nandebug.frameworks.numpy.modes import unrecorded
-from nandebug.frameworks.numpy.patching import Patches, callable_twin, calling
 from nandebug.frameworks.numpy.values import is_sparse
+from nandebug.frameworks.patching import Patches, callable_twin, calling
 from nandebug.imports import AfterImport
 from nandebug.recording import workers
 from nandebug.recording.scan import is_inexact

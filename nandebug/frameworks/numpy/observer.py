@@ -3,7 +3,6 @@
 import cmath
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nandebug.frameworks.companion import Companion
 from nandebug.frameworks.numpy.arguments import Arguments, Escaped, Saved
 from nandebug.frameworks.numpy.calls import Action, Call
 from nandebug.frameworks.numpy.inputs import Holder, Inputs
@@ -45,7 +45,7 @@ class Observer:
         self.shortcut = None if recorder.keeps_values else Shortcut(recorder, self.memory, self.inputs)
         self.escaped: Escaped = {}
         self.updated: dict[int, Entry] = {}
-        self.companion: Any = None  # the torch half of the recording, once torch is imported
+        self.companions: dict[str, Companion] = {}  # for the other frameworks that the program has imported
         self.after_op: Callable[[], None] | None = None
 
     def arrive(self, place: Place | None, frame: FrameType | None) -> None:
@@ -230,9 +230,6 @@ class Observer:
             self.ledger.made(entry, place, self.inputs.frame)
         return entry.root or entry
 
-    def in_this_thread(self) -> AbstractContextManager[None]:
-        return self.companion.in_this_thread() if self.companion else nullcontext()
-
     def _note_escape(self, nodes: Sequence[Node], place: Place) -> None:
         for node in nodes:
             for kind, count in ((NAN, node.nans), (INF, node.infs)):
@@ -252,7 +249,7 @@ class Observer:
     def name(self, value: Any, name: str, place: Place | None, frame: FrameType) -> None:
         self.arrive(place, frame)
         site = self.inputs.site
-        if self.companion and self.companion.name(value, name, place):
+        if any(companion.name(value, name, place) for companion in self.companions.values()):
             return
         if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE) and not isinstance(value, np.integer):
             holder = self.inputs.holder(value)
@@ -296,7 +293,7 @@ class Observer:
                     self.recorder.ops += 1
                     self.ledger.left_behind(holder.node)
                 known = self.memory.scalars.get(id(value)) or self.memory.find(value)
-                tensors = self.companion.holders_among([value]) if self.companion else []
+                tensors = [each for other in self.companions.values() for each in other.holders_among([value])]
                 self._name_after(holder or known or next(iter(tensors), None), name)
             self._check_updated()
             self.ledger.raised(error)

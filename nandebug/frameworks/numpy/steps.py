@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from nandebug.frameworks.modes import FREE, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
 from nandebug.frameworks.numpy.memory import Entry
-from nandebug.frameworks.numpy.modes import FREE, OURS, thread
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.values import SEQUENCE, SORTS, TABLE
 from nandebug.frameworks.numpy.writes import Write, before_overwrite, commit

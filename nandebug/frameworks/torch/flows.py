@@ -9,7 +9,19 @@ import torch
 from nandebug.frameworks.torch.catalog import Op
 from nandebug.graph.ops import names
 from nandebug.recording.blame import Blame, Taint
-from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, opaque, selection, trailing
+from nandebug.recording.flow import (
+    Axes,
+    Elements,
+    Flow,
+    Term,
+    along,
+    elementwise,
+    opaque,
+    reduction,
+    running,
+    selection,
+    trailing,
+)
 
 # An op's arguments by name, with `Elements` in place of its tensors and of the numbers that it computes with.
 Named = dict[str, Any]
@@ -134,19 +146,12 @@ def _reduction(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
     operand, dims = named["self"], named.get("dim")
     rank = len(operand.shape)
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
-    reduced = {dim % max(rank, 1) for dim in dims}
-    axes: list[Hashable] = [
-        None if own in reduced else own for own in range(rank) if ndim == rank or own not in reduced
-    ]
-    return Flow([Term(operand, range(rank))], axes)
+    return reduction(operand, {dim % max(rank, 1) for dim in dims}, ndim)
 
 
 def _along(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
     dim = range(ndim)[named.get("dim", -1)]
-    terms = [Term(operand, range(ndim)) for operand in data]
-    if op.aten in _RUNNING:
-        return Flow(terms, range(ndim), running=dim)
-    return Flow(terms, [None if own == dim else own for own in range(ndim)])
+    return running(data, dim, ndim) if op.aten in _RUNNING else along(data, [dim], ndim)
 
 
 def _ending(letters: Axes, rank: int) -> Axes:

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from nandebug.frameworks.modes import OURS, thread, unrecorded
 from nandebug.frameworks.numpy.hooks import hide_our_frames
-from nandebug.frameworks.numpy.modes import OURS, thread, unrecorded
-from nandebug.frameworks.numpy.patching import callable_twin, calling
 from nandebug.frameworks.numpy.steps import guarded
+from nandebug.frameworks.patching import callable_twin, calling
 from nandebug.frameworks.torch import bridge, private
 from nandebug.frameworks.torch.catalog import op_for
 from nandebug.frameworks.torch.observer import TorchObserver
@@ -100,7 +100,8 @@ def _arrive(observer: TorchObserver, op: str, frame: FrameType | None) -> Place 
 
 
 def _observers() -> list[TorchObserver]:
-    return [] if thread.mode is OURS else [host.companion for host in workers.listeners() if host.companion]
+    hosts = () if thread.mode is OURS else workers.listeners()
+    return [host.companions["torch"] for host in hosts if "torch" in host.companions]
 
 
 def _tell(observers: list[TorchObserver], op: str, frame: FrameType | None, event: Callable[..., Any]) -> None:

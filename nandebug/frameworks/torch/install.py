@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.patching import Patches, callable_twin, calling
+from nandebug.frameworks.patching import Patches, callable_twin, calling
 from nandebug.frameworks.torch import hooks, private
 from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.imports import AfterImport
@@ -32,8 +32,6 @@ class Companion(TorchObserver):
         self._mode = hooks.Watching(self)
 
     def attach(self) -> None:
-        self.host.companion = self
-        self.host.ledger.frameworks.append(self)
         with _lock:
             _attached.append(self)
             if len(_attached) == 1:

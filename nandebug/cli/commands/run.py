@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 EARLY_REPORT_SECONDS = 2.0
 # We hook these too, and must know if one is still being imported when it brings NumPy in.
-_IMPORT_NUMPY = ("torch", "ml_dtypes")
+_IMPORT_NUMPY = ("torch", "jax", "ml_dtypes")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 
 
