@@ -140,3 +140,43 @@ def test_an_ascii_stream(graph):
     stream = io.TextIOWrapper(io.BytesIO(), "ascii")
     nandebug.debugprint(graph, file=stream).seek(0)
     assert stream.read().splitlines()[1].startswith("|- exp")
+
+
+def test_a_loops_inner_graph_is_printed_once_below(tmp_path):
+    graph = nandebug.Graph()
+
+    def node(op, *operands, **fields):
+        graph.nodes.append(nandebug.Node(len(graph), op, operands, (), np.float32, None, **fields))
+        return graph.nodes[-1]
+
+    start = node("input")
+    innermost = node("while", inner=(node("log", start, infs=1),), infs=1)
+    body = (node("multiply", innermost, start, nans=1, name="state"), node("negative", start))
+    outputs = [node("scan", start, inner=body, inner_step=7, output=i, nans=1) for i in range(2)]
+    node("add", *outputs, nans=1, name="total", named_by_user=True)
+    graph.save(tmp_path / "g.nangraph")
+    options = {"include_nan_info": False, "include_inf_info": False}
+    assert printed(nandebug.load(tmp_path / "g.nangraph"), **options) == [
+        "add [id A] 'total'",
+        "├─ scan.0 [id B]",
+        "│  └─ input [id C]",
+        "└─ scan.1 [id D]",
+        "   └─ input [id C]",
+        "",
+        "Inner graph of scan.0 [id B], at step 7 (counting from 0):",
+        "multiply [id E] 'state'",
+        "├─ while [id F]",
+        "└─ input [id C]",
+        "negative [id G]",
+        "└─ input [id C]",
+        "",
+        "Inner graph of while [id F]:",
+        "log [id H]",
+        "└─ input [id C]",
+    ]
+    assert printed(graph, recursion_rules="ALL_NANS", **options)[8:] == [
+        "├─ while [id F] ···",
+        "└─ input [id C]",
+        "negative [id G] ···",
+    ]
+    assert len(printed(graph, depth=2)) == 3

@@ -1,7 +1,7 @@
 """`debugprint`: a graph as an indented tree, one line a node."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -72,7 +72,7 @@ def _roots(obj: Graph | Node | Iterable[Node]) -> list[Node]:
     if isinstance(obj, Graph):
         # A named value that led to no result is still one that the user may be looking for.
         outputs, nodes = obj.outputs, obj.nodes
-        read = {operand for node in nodes for operand in node.operands}
+        read = {operand for node in nodes for operand in node.operands + node.inner}
         loose = [node for node in nodes if node.named_by_user or (node.name and node.origins and node not in read)]
         shown = set(ancestry(outputs)) if loose else set()
         return [*outputs, *(node for node in reversed(loose) if node not in shown)]
@@ -88,19 +88,34 @@ def _roots(obj: Graph | Node | Iterable[Node]) -> list[Node]:
 
 def _walk(roots: list[Node], line: "_Line", rule: Rule, depth: int, stop_on_name: bool) -> Iterator[str]:
     expanded: set[Node] = set()
-    stack = [(root, 0, "", "") for root in reversed(roots)] if depth else []
-    while stack:
-        node, level, prefix, below = stack.pop()
-        operands = node.operands
-        stopped = node in expanded or level + 1 == depth or (stop_on_name and node.name and level)
-        opens = bool(operands) and not stopped and rule(node)
-        margin = f"⋮{level} " if level > MAX_LEVELS else ""
-        yield f"{margin}{prefix}{line(node)}{' ···' if (operands and not opens) else ''}\n"
-        if opens:
-            expanded.add(node)
-            below = below[3:] if level >= MAX_LEVELS else below
-            stack.append((operands[-1], level + 1, below + "└─ ", below + "   "))
-            stack += [(operand, level + 1, below + "├─ ", below + "│  ") for operand in operands[-2::-1]]
+    loops: list[Node] = []
+
+    def trees(tops: Sequence[Node]) -> Iterator[str]:
+        stack = [(top, 0, "", "") for top in reversed(tops)] if depth else []
+        while stack:
+            node, level, prefix, below = stack.pop()
+            operands = node.operands
+            has_more = bool(operands or node.inner)
+            stopped = node in expanded or level + 1 == depth or (stop_on_name and node.name and level)
+            opens = has_more and not stopped and rule(node)
+            margin = f"⋮{level} " if level > MAX_LEVELS else ""
+            yield f"{margin}{prefix}{line(node)}{' ···' if (has_more and not opens) else ''}\n"
+            if opens:
+                expanded.add(node)
+                if node.inner:
+                    loops.append(node)
+                below = below[3:] if level >= MAX_LEVELS else below
+                stack += [(operand, level + 1, below + "└─ ", below + "   ") for operand in operands[-1:]]
+                stack += [(operand, level + 1, below + "├─ ", below + "│  ") for operand in operands[-2::-1]]
+
+    yield from trees(roots)
+    bodies: set[tuple[Node, ...]] = set()  # each output of a loop has the same one
+    for loop in loops:  # which grows as loops are found inside loops
+        if loop.inner not in bodies:
+            bodies.add(loop.inner)
+            step = "" if loop.inner_step is None else f", at step {loop.inner_step:,} (counting from 0)"
+            yield f"\nInner graph of {line.title(loop)}{step}:\n"
+            yield from trees(loop.inner)
 
 
 @dataclass
@@ -125,12 +140,14 @@ class _Line:
             )
         )
 
-    def __call__(self, node: Node) -> str:
-        text = self._inert(node.op) if node.output is None else f"{self._inert(node.op)}.{node.output}"
-        seen = node in self._ids
-        if not seen:
+    def title(self, node: Node) -> str:
+        if node not in self._ids:
             self._ids[node] = self._new_id(node)
-        text += self._ids[node]
+        return f"{self._inert(node.op)}{'' if node.output is None else f'.{node.output}'}{self._ids[node]}"
+
+    def __call__(self, node: Node) -> str:
+        seen = node in self._ids
+        text = self.title(node)
         if self.nans:
             text += self._label("NANS", node.nan_label)
         if self.infs:
