@@ -88,6 +88,7 @@ def _saved_form(graph: Recording, pools: PoolWriter | None) -> schema.SavedGraph
         saved.dropped_by = origin.dropped_by and (origin.dropped_by[0], site_number(origin.dropped_by[1]))
         if not pools:
             saved.evidence = [Evidence(e.name, e.count, e.traits, position=e.position) for e in origin.evidence]
+            saved.run_up = None
         return saved
 
     nodes = [saved_node(node) for node in graph.nodes]

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
+from nandebug.graph.spots import Spots
 from nandebug.graph.values import Deferred
 
 Kind = Literal["nan", "inf"]
@@ -48,6 +49,7 @@ class Site(Struct, eq=False, omit_defaults=True):
     module: str | None = None  # its path in the model
     phase: Phase = "forward"
     derivative: str | None = None  # in the backward phase, the framework's name for it
+    cell: int | None = None  # in a notebook, whose file names mean nothing
 
     @property
     def span(self) -> tuple[str, int | str, int, int]:
@@ -71,6 +73,7 @@ class Node(Struct, eq=False, weakref=True):
     nans: int | None = 0  # None: nothing is known of the value
     infs: int | None = 0
     first_bad: tuple[int, ...] | None = None
+    spots: Spots | None = None  # where they lie, if the counts do not tell
     origins: tuple["Origin", ...] = ()  # of the elements that are NaN or Inf, or garbage made from a NaN
     opaque: str | None = None  # an op on the way from those origins whose elements could not be told apart
     spread: int = 0  # the longest run of ops that computed with those elements, and did not just move them
@@ -150,6 +153,8 @@ class Origin:
         self.negative = False  # the first is -Inf
         self.iteration = 1  # which pass over this op
         self.evidence: list[Evidence] = []
+        # In compiled code, whose operands have no history: the argument that changed most.
+        self.run_up: Evidence | None = None
         self.inf: Origin | None = None  # the Inf that this NaN was made from
         self.allowed = False  # made under `allow()`
         self.expected = False  # a passing assertion asked for it

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from nandebug.graph.node import Evidence, How, Kind, Site, Source
+from nandebug.graph.spots import Spots
 
 FORMAT = "nandebug graph"
 VERSION = 1
@@ -46,6 +47,7 @@ class SavedNode(Struct, omit_defaults=True):
     nans: Count | None = 0
     infs: Count | None = 0
     first_bad: Shape | None = None
+    spots: Spots | None = None
     origins: tuple[Count, ...] = ()
     opaque: str | None = None
     spread: Count = 0
@@ -72,6 +74,7 @@ class SavedOrigin(Struct, omit_defaults=True):
     negative: bool = False
     iteration: Count = 1
     evidence: list[Evidence] = []
+    run_up: Evidence | None = None
     inf: Count | None = None
     allowed: bool = False
     expected: bool = False
@@ -114,6 +117,7 @@ ORIGIN_FIELDS = (
     "negative",
     "iteration",
     "evidence",
+    "run_up",
     "allowed",
     "expected",
     "marks",

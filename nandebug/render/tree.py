@@ -47,7 +47,7 @@ def debugprint(
         raise ValueError(f"unknown ids {ids!r}; the choices are {', '.join(map(repr, ID_STYLES))}")
     if isinstance(file, str) and file != "str":
         raise ValueError(f"file must be an open text file, None or 'str', not {file!r}")
-    roots = _roots(obj)
+    roots = roots_of(obj)
     stream = sys.stdout if file is None else None if isinstance(file, str) else file
     line = _Line(
         colour=stream is not None and has_colour(stream),
@@ -68,7 +68,7 @@ def debugprint(
     return file
 
 
-def _roots(obj: Graph | Node | Iterable[Node]) -> list[Node]:
+def roots_of(obj: Graph | Node | Iterable[Node]) -> list[Node]:
     if isinstance(obj, Graph):
         # A named value that led to no result is still one that the user may be looking for.
         outputs, nodes = obj.outputs, obj.nodes
@@ -132,7 +132,7 @@ class _Line:
 
     def __post_init__(self) -> None:
         self._ids: dict[Node, str] = {}
-        self._where = cache(lambda site: "  " + paint(_described(site), self.colour, dim=True))
+        self._where = cache(lambda site: "  " + paint(described(site), self.colour, dim=True))
         self._inert = cache(inert)
         self._label = cache(
             lambda kind, label: (
@@ -183,7 +183,7 @@ class _Line:
         return f" [id {number if self.ids == 'int' else node.id}]" if self.ids else ""
 
 
-def _described(site: Site) -> str:
+def described(site: Site) -> str:
     parts = [site.module, site.phase if site.phase != "forward" else None]
     details = ", ".join(inert(part) for part in parts if part)
     return f"{location(site)} ({details})" if details else location(site)
