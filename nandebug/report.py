@@ -4,7 +4,7 @@ from typing import Any
 
 from nandebug.diagnose.verdict import Diagnosis, Finding, Verdict
 from nandebug.graph import Origin
-from nandebug.render import json, text
+from nandebug.render import json, text, words
 
 
 class Report:
@@ -28,4 +28,4 @@ class Report:
         return self.to_text()
 
     def __repr__(self) -> str:
-        return f"<Report: {text.headline(self.findings[0]) if self.findings else self.verdict}>"
+        return f"<Report: {words.headline(self.findings[0]) if self.findings else self.verdict}>"

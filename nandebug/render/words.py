@@ -1,0 +1,259 @@
+"""The sentences of a report, which the text and the page both lay out. Users' text in them is inert."""
+
+import math
+from typing import NamedTuple
+
+from nandebug.diagnose import numbers
+from nandebug.diagnose.cause import word
+from nandebug.diagnose.causes import explain
+from nandebug.diagnose.fixes import in_words_of
+from nandebug.diagnose.training import derivative_of
+from nandebug.diagnose.verdict import Diagnosis, Finding
+from nandebug.graph import Evidence, Node, Origin, Result, Site
+from nandebug.render.terminal import inert, location, short_path
+
+_LEFT_AS = {
+    "printed": "printed",
+    "saved": "saved",
+    "number": "turned into a Python number",
+    "raised": "in the call that raised",
+    "compared": "let through by the assertion",
+    "unread": "computed",
+    "named": "computed",
+    "loss": "passed to backward",
+    "gradients": "about to be applied by the optimizer",
+    "weights": "written",
+    "skipped": "skipped, as every step now is, by the gradient scaler",
+}
+
+
+def help_for(finding: Finding) -> str:
+    """Mend the Inf, unless it was meant, or the NaN has a better cure."""
+    first, last = finding.chain[0], finding.chain[-1]
+    cause, outcome = explain(first), explain(last)
+    meant = first.source == "constant" or first.allowed or outcome.slug == "fully_masked_row"
+    meant = meant or "unselected_branch" in (outcome.slug, outcome.root)
+    site = (last if meant else first).node.site
+    return in_words_of(site.framework if site else "numpy", (outcome if meant else cause).help)
+
+
+def headline(finding: Finding) -> str:
+    last, result = finding.chain[-1], finding.result
+    summaries = list(dict.fromkeys(explain(origin).summary for origin in reversed(finding.chain)))
+    if finding.nan and finding.inf and finding.inf.source == "constant":
+        del summaries[1:]
+    what = word(last)
+    if result is None:
+        subject = f"{what} at {location(last.node.site)}"
+    elif not (result.node.nans or result.node.infs):
+        subject = f"{_value(result)} rests on {'a' if what == 'NaN' else 'an'} {what.lstrip('-')}"
+    else:
+        subject = f"{'NaN' if last.kind == 'nan' else 'Inf'} in {_value(result)}"
+    return inert(f"{subject[0].upper()}{subject[1:]}: {', after '.join(summaries)}")
+
+
+def _value(result: Result) -> str:
+    verb = f" {result.how}" if result.how in ("printed", "saved") else ""
+    return f"`{result.node.name}`" if result.node.name else f"the value{verb} at {location(result.site)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def without_findings(diagnosis: Diagnosis) -> str:
+    """What follows the word Clean or Unchecked."""
+    if diagnosis.verdict == "clean":
+        return f"no NaN or Inf reached a result ({counted(diagnosis.ops, 'op')} checked)."
+    return "part of the work could not be seen; the rest is clean." if diagnosis.ops else "nothing was recorded."
+
+
+def brief(finding: Finding) -> str:
+    return f"{headline(finding)} ({location(finding.chain[-1].node.site)})."
+
+
+def harmless(diagnosis: Diagnosis) -> dict[str, Origin]:
+    """Each sentence once, with an origin that it is about."""
+    return {_harmless(origin): origin for origin in diagnosis.harmless}
+
+
+def unchecked(diagnosis: Diagnosis) -> list[str]:
+    return [f"{inert(text)}." for text in diagnosis.unchecked]
+
+
+def made(origin: Origin) -> str:
+    node, site = origin.node, origin.node.site
+    verb = {"computed": f"made by {inert(node.op)}", "constant": "written"}.get(origin.source, "came in")
+    if origin.source == "computed" and (name := derivative_of(origin)):
+        verb = f"made by the derivative of {inert(name)}"
+        verb += ", as nandebug computes it," if site and site.framework == "nandebug" else ""
+    rank = "" if origin.rank is None else f" on rank {origin.rank}"
+    return f"{word(origin)} {verb}{rank} at {location(site)}"
+
+
+def setting(origin: Origin) -> str:
+    """What follows `made`: in which function or module, and on which pass."""
+    node, site, text = origin.node, origin.node.site, ""
+    if site and (site.module or (site.line and site.function != "<module>")):
+        text += f", in module {inert(site.module)}" if site.module else f", in {inert(site.function)}"
+    if site and site.phase == "optimizer" and node.name:
+        text += f", updating {inert(node.name)}"
+    if origin.step is not None or origin.lane is not None:
+        counts = {"step": origin.step, "batch lane": origin.lane}
+        text += f" ({', '.join(f'{what} {n:,}' for what, n in counts.items() if n is not None)}, counting from 0)"
+    elif origin.iteration > 1 and (origin.source == "computed" or not (site and site.library)):
+        text += f" (pass {origin.iteration:,} of this line)"
+    return text
+
+
+def facts(origin: Origin) -> list[str]:
+    cause = explain(origin)
+    found = [_extent(origin) + cause.message]
+    if origin.sample:
+        batch, position = origin.sample
+        found.append(f"That is sample {position} of batch {batch} from the loader, counting from 0.")
+    return [inert(text) for text in (*found, cause.because) if text]
+
+
+def quoted(site: Site) -> tuple[str, str, str]:
+    """The source line without its indent: before the expression, the expression, and after it."""
+    indent = len(site.source) - len(site.source.lstrip())
+    start = max(site.start, indent)
+    parts = site.source[indent:start], site.source[start : site.end], site.source[max(site.end, start) :]
+    before, span, after = (inert(part.replace("\t", " ")) for part in parts)
+    return before, span, after
+
+
+def inside(origin: Origin) -> tuple[str, str] | None:
+    """Where in a library the op ran, and that line of it."""
+    library = origin.node.site and origin.node.site.library
+    if origin.source != "computed" or not (library and library.file):
+        return None
+    return f"inside {short_path(library.file)}:{library.line}, in {inert(library.function)}", inert(library.source)
+
+
+def _extent(origin: Origin) -> str:
+    size = origin.node.size
+    if not origin.index:
+        return ""
+    amount = f"All {size:,} elements" if 1 < size == origin.count else f"{origin.count:,} of {counted(size, 'element')}"
+    which = "among them" if "not_first" in origin.marks else "first at" if origin.count > 1 else "at"
+    if origin.column is not None:
+        column = f" of column {origin.column!r}" if origin.column else ""
+        return f"{counted(origin.count, 'element')}, {which} row {origin.index[0]}{column}: "
+    library = origin.node.site and origin.node.site.library
+    if library and library.package == "pandas" and len(origin.index) == 2:
+        return f"{amount}: "  # pandas's own layout, whose positions would mislead
+    name = f" of `{origin.node.name}`" if origin.node.op == "input" and origin.node.name else ""
+    return f"{amount}{name}, {which} {list(origin.index)}: "
+
+
+class RunUp(NamedTuple):
+    """The size of one operand, pass after pass."""
+
+    title: str
+    logs: list[float]  # of each size that is known, finite and not 0
+    ago: list[int]  # how many passes before the failing one each is from
+
+    @property
+    def span(self) -> float:
+        return max(self.logs) - min(self.logs)
+
+    @property
+    def changed(self) -> bool:
+        return self.span >= math.log(1.5)
+
+    @property
+    def ends(self) -> str:
+        return f"{size_from(self.logs[0])} to {size_from(self.logs[-1])}"
+
+
+def size_from(log: float) -> str:
+    return numbers.spell(f"{math.exp(log):.3g}")
+
+
+def run_up(origin: Origin) -> RunUp | None:
+    """For the operand whose size changed most. A NaN that was made from an Inf leaves it to that Inf."""
+    each = [found for item in reversed(origin.evidence) if origin.inf is None and (found := _run_up(origin, item))]
+    return max(each, key=lambda found: found.span, default=None)
+
+
+def _run_up(origin: Origin, item: Evidence) -> RunUp | None:
+    last = len(item.run_up) - 1
+    logs = {last - number: math.log(size) for number, size in enumerate(item.run_up) if size and 0 < size < math.inf}
+    if len(logs) <= 2:
+        return None
+    unnamed = "a term of the derivative" if derivative_of(origin) else "its operand"
+    subject = f"`{inert(item.name)}`" if item.name else unnamed
+    return RunUp(f"size of {subject} over the last {len(logs)} passes", list(logs.values()), list(logs))
+
+
+def steady(origin: Origin) -> str | None:
+    """For an origin whose run-up did not change."""
+    passes = max((len([size for size in item.run_up if size]) for item in origin.evidence), default=0)
+    passes *= origin.inf is None and all(None not in item.run_up[-2:] for item in origin.evidence if item.name)
+    return f"Its operands kept their size over the last {passes} passes." if passes >= 8 else None
+
+
+def spread(finding: Finding) -> str:
+    result, origin = finding.result, finding.chain[-1]
+    if result is None:
+        dropped = f" It was dropped by {_dropper(origin)}." if origin.dropped_by else ""
+        return f"It reached no result, but strict mode counts every NaN.{dropped}"
+    count, complete = _ops_between(origin, result.node)
+    if origin not in result.node.origins:
+        return f"A collective op took it to another rank, where it reached {_value(result)}."
+    name = result.node.name and f"`{inert(result.node.name)}`"
+    fate = f"{_LEFT_AS[result.how]} at {location(result.site)}"
+    if count == 0:
+        unhandled = "The program only tested it." if "tested" in origin.marks else "No later op handled it."
+        text = unhandled if result.how in ("unread", "named", "weights") else f"It was {fate}."
+    else:
+        end = f"{name} ({location(result.site)})" if result.how in ("unread", "named", "weights") else f"{name}, {fate}"
+        steps = f"{'' if complete else 'at least '}{counted(count, 'more op')}"
+        text = f"It spread through {steps} to {end if name else f'the value {fate}'}."
+    if not (result.node.nans or result.node.infs):
+        text += " A comparison or a cast on the way turned it into ordinary-looking numbers."
+    if result.how == "skipped":
+        text += " No smaller scale can cure it."
+    if result.node.opaque:
+        through = "code that cannot be seen" if result.node.opaque == "input" else inert(result.node.opaque)
+        text += f" Single elements could not be followed through {through}, so all that went into it is blamed."
+    return text
+
+
+def _ops_between(origin: Origin, end: Node) -> tuple[int, bool]:
+    """The ops after the origin that carried it to this node, and whether the graph still has them all."""
+    seen, stack = {end}, [end]
+    while stack:
+        for operand in stack.pop().operands:
+            if operand not in seen and origin in operand.origins:
+                seen.add(operand)
+                stack.append(operand)
+    carriers = [node for node in seen if node.id > origin.node.id and node.op not in ("view", "update")]
+    complete = not any(node.cut for node in carriers)
+    return len(carriers) if complete else max(len(carriers), end.spread - origin.node.spread), complete
+
+
+def _dropper(origin: Origin) -> str:
+    op, site = origin.dropped_by or ("", None)
+    if site and site.library and site.framework != "torch" and site.library.entry[0] not in "_<":
+        op = site.library.entry
+    return f"{inert({'getitem': 'indexing', 'setitem': 'assignment'}.get(op, op))} at {location(site)}"
+
+
+def _harmless(origin: Origin) -> str:
+    node = origin.node
+    library = node.site and node.site.library
+    maker = (
+        library.entry if library and library.entry[0] not in "_<" and not (node.site and node.site.module) else node.op
+    )
+    maker = f"the derivative of {name}" if (name := derivative_of(origin)) else maker
+    source = {"constant": "written", "input": "in the input"}.get(origin.source, f"from {inert(maker)}")
+    if origin.allowed:
+        fate = "allowed"
+    elif origin.expected and origin.dropped_by and origin.dropped_by[0] == "assert":
+        fate = f"expected by the assertion at {location(origin.dropped_by and origin.dropped_by[1])}"
+    else:
+        fate = f"dropped by {_dropper(origin)}" if origin.dropped_by else "which spoiled no result"
+    return f"{word(origin)} {source} at {location(node.site)}, {fate}."
