@@ -21,8 +21,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return json.to_dict(self._diagnosis)
 
-    def to_text(self, *, colour: bool = False) -> str:
-        return text.render(self._diagnosis, colour)
+    def to_text(self, *, colour: bool = False, columns: int | None = None) -> str:
+        return text.render(self._diagnosis, colour, columns)
 
     def __str__(self) -> str:
         return self.to_text()

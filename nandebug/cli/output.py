@@ -39,8 +39,13 @@ infs_option = click.option("--infs/--no-infs", default=True, help="Whether an In
 def show(report: "Report", stream: IO[str], before: str = "") -> None:
     from nandebug.render import terminal
 
+    columns = terminal.columns_of(stream)
+    text = report.to_text(colour=terminal.has_colour(stream), columns=columns)
+    lead = before.rpartition("\n")[2]
+    if columns and lead and len(lead + click.unstyle(text).partition("\n")[0]) > columns:
+        before = f"{before.rstrip()}\n"
     with reader_may_leave(stream):
-        terminal.write(f"{before}{report.to_text(colour=terminal.has_colour(stream))}\n", stream)
+        terminal.write(f"{before}{text}\n", stream)
 
 
 @contextmanager

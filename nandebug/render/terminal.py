@@ -26,6 +26,11 @@ def has_colour(stream: IO[str]) -> bool:
     return hasattr(stream, "isatty") and stream.isatty()
 
 
+def columns_of(stream: IO[str]) -> int | None:
+    """None unless it is a terminal that knows its width."""
+    return (os.get_terminal_size(stream.fileno()).columns or None) if stream.isatty() else None
+
+
 def paint(text: str, colour: bool, *, fg: str | None = None, bold: bool | None = None, dim: bool | None = None) -> str:
     return click.style(text, fg=fg, bold=bold, dim=dim) if colour else text
 
@@ -40,6 +45,8 @@ def write(text: str, stream: IO[str]) -> None:
 def location(site: Site | None) -> str:
     if site is None:
         return "an unknown line"
+    if site.cell is not None:
+        return f"Cell In[{site.cell}], line {site.line}"
     return f"{short_path(site.file)}:{site.line}" if site.line else f"{inert(site.function)} in {short_path(site.file)}"
 
 

@@ -100,7 +100,8 @@ def setting(origin: Origin) -> str:
         text += f", updating {inert(node.name)}"
     if origin.step is not None or origin.lane is not None:
         counts = {"step": origin.step, "batch lane": origin.lane}
-        text += f" ({', '.join(f'{what} {n:,}' for what, n in counts.items() if n is not None)}, counting from 0)"
+        call = f"call {origin.iteration:,}; " * (origin.iteration > 1)
+        text += f" ({call}{', '.join(f'{what} {n:,}' for what, n in counts.items() if n is not None)}, counting from 0)"
     elif origin.iteration > 1 and (origin.source == "computed" or not (site and site.library)):
         text += f" (pass {origin.iteration:,} of this line)"
     return text
@@ -174,7 +175,8 @@ def size_from(log: float) -> str:
 
 def run_up(origin: Origin) -> RunUp | None:
     """For the operand whose size changed most. A NaN that was made from an Inf leaves it to that Inf."""
-    each = [found for item in reversed(origin.evidence) if origin.inf is None and (found := _run_up(origin, item))]
+    items = [origin.run_up, *reversed(origin.evidence)]
+    each = [found for item in items if item and origin.inf is None and (found := _run_up(origin, item))]
     return max(each, key=lambda found: found.span, default=None)
 
 
