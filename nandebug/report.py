@@ -1,17 +1,19 @@
 """What `check` returns."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from nandebug.diagnose.verdict import Diagnosis, Finding, Verdict
-from nandebug.graph import Origin
+from nandebug.diagnose.verdict import Diagnosis, Finding, Verdict, diagnose
+from nandebug.graph import Graph, Origin
 from nandebug.render import json, text, words
 
 
 class Report:
     """The verdict on a graph. `str(report)` is for people, and `report.to_dict()` for programs."""
 
-    def __init__(self, diagnosis: Diagnosis) -> None:
+    def __init__(self, diagnosis: Diagnosis, graphs: Sequence[Graph] = ()) -> None:
         self._diagnosis = diagnosis
+        self._graphs = graphs
         self.verdict: Verdict = diagnosis.verdict
         self.findings: list[Finding] = diagnosis.findings
         self.first_nan: Origin | None = diagnosis.first_nan
@@ -24,8 +26,29 @@ class Report:
     def to_text(self, *, colour: bool = False, columns: int | None = None) -> str:
         return text.render(self._diagnosis, colour, columns)
 
+    def to_html(self, *, title: str = "") -> str:
+        """One page that needs no network. Write it as UTF-8."""
+        from nandebug.render import html  # Jinja2 takes longer to load than a report does to print
+
+        return html.page(self._diagnosis, self._graphs, title)
+
+    def _repr_html_(self) -> str:
+        from nandebug.render import html
+
+        return html.report_in_notebook(self._diagnosis)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What IPython shows where it cannot show HTML."""
+        printer.text(str(self))
+
     def __str__(self) -> str:
         return self.to_text()
 
     def __repr__(self) -> str:
         return f"<Report: {words.headline(self.findings[0]) if self.findings else self.verdict}>"
+
+
+def graph_for_notebook(graph: Graph) -> str:
+    from nandebug.render import html
+
+    return html.graph_in_notebook(diagnose(graph), graph)

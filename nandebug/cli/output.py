@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -24,6 +24,11 @@ def writable(_: click.Context, __: click.Parameter, path: Path | None) -> Path |
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise click.BadParameter(f"{path} cannot be written")
     return path.absolute()
+
+
+def refuse_to_overwrite(option: str, path: Path | None, inputs: Iterable[Path]) -> None:
+    if path and path.exists() and any(path.samefile(file) for file in inputs):
+        raise click.UsageError(f"{option} would overwrite {path}, which is being read")
 
 
 OUTPUT_FILE: dict[str, Any] = {
@@ -49,7 +54,7 @@ def show(report: "Report", stream: IO[str], before: str = "") -> None:
 
 
 @contextmanager
-def reader_may_leave(stream: IO[str]) -> Iterator[None]:
+def reader_may_leave(stream: IO[Any]) -> Iterator[None]:
     """As `head` does. That is no error, and it must not change the exit status."""
     try:
         yield

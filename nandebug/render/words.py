@@ -9,7 +9,7 @@ from nandebug.diagnose.causes import explain
 from nandebug.diagnose.fixes import in_words_of
 from nandebug.diagnose.training import derivative_of
 from nandebug.diagnose.verdict import Diagnosis, Finding
-from nandebug.graph import Evidence, Node, Origin, Result, Site
+from nandebug.graph import Evidence, LibraryCall, Node, Origin, Result, Site
 from nandebug.render.terminal import inert, location, short_path
 
 _LEFT_AS = {
@@ -66,6 +66,34 @@ def without_findings(diagnosis: Diagnosis) -> str:
     if diagnosis.verdict == "clean":
         return f"no NaN or Inf reached a result ({counted(diagnosis.ops, 'op')} checked)."
     return "part of the work could not be seen; the rest is clean." if diagnosis.ops else "nothing was recorded."
+
+
+def summary(diagnosis: Diagnosis) -> str:
+    return headline(diagnosis.findings[0]) if diagnosis.findings else sentence(without_findings(diagnosis)).rstrip(".")
+
+
+def sentence(text: str) -> str:
+    """Starts with a capital, unless it starts with code."""
+    first = text.partition(" ")[0].rstrip(",:")
+    return text[0].upper() + text[1:] if first.isalpha() else text
+
+
+def op_of(node: Node) -> str:
+    return inert(node.op) if node.output is None else f"{inert(node.op)}.{node.output}"
+
+
+def type_of(node: Node) -> str:
+    return "not numeric" if node.dtype is None else f"{node.dtype.name} {node.shape or 'scalar'}"
+
+
+def share(node: Node, count: int, kind: str) -> str:
+    """How many of its elements are NaN, or Inf."""
+    return kind if node.size == 1 else f"all {count:,} {kind}" if count == node.size else f"{count:,} {kind}"
+
+
+def contents(node: Node) -> str:
+    shares = [share(node, count, kind) for count, kind in ((node.nans, "NaN"), (node.infs, "Inf")) if count]
+    return " and ".join(shares) or ("no test value" if node.nans is None else "ordinary-looking numbers")
 
 
 def brief(finding: Finding) -> str:
@@ -130,7 +158,12 @@ def inside(origin: Origin) -> tuple[str, str] | None:
     library = origin.node.site and origin.node.site.library
     if origin.source != "computed" or not (library and library.file):
         return None
-    return f"inside {short_path(library.file)}:{library.line}, in {inert(library.function)}", inert(library.source)
+    return within(library), inert(library.source)
+
+
+def within(library: LibraryCall) -> str:
+    place = f"{short_path(library.file)}:{library.line}" if library.file else inert(library.package)
+    return f"inside {place}, in {inert(library.function)}"
 
 
 def _extent(origin: Origin) -> str:
@@ -224,6 +257,11 @@ def spread(finding: Finding) -> str:
     return text
 
 
+def computes(node: Node) -> bool:
+    """False for a node that only stands for another's memory."""
+    return node.op not in ("view", "update")
+
+
 def _ops_between(origin: Origin, end: Node) -> tuple[int, bool]:
     """The ops after the origin that carried it to this node, and whether the graph still has them all."""
     seen, stack = {end}, [end]
@@ -232,7 +270,7 @@ def _ops_between(origin: Origin, end: Node) -> tuple[int, bool]:
             if operand not in seen and origin in operand.origins:
                 seen.add(operand)
                 stack.append(operand)
-    carriers = [node for node in seen if node.id > origin.node.id and node.op not in ("view", "update")]
+    carriers = [node for node in seen if node.id > origin.node.id and computes(node)]
     complete = not any(node.cut for node in carriers)
     return len(carriers) if complete else max(len(carriers), end.spread - origin.node.spread), complete
 

@@ -1,0 +1,44 @@
+"""The arrays that a finding passed through, from its origin to its result."""
+
+from dataclasses import dataclass, field
+
+from nandebug.diagnose.verdict import Finding
+from nandebug.graph import Node, Origin
+from nandebug.render.words import computes
+
+FIRST_SHOWN, LAST_SHOWN = 2, 1
+MAX_FOLDED = 100
+
+
+@dataclass
+class Stretch:
+    """An origin, and the arrays that carried it to the next origin or to the result. A long run is folded."""
+
+    origin: Origin
+    first: list[Node]
+    folded: list[Node] = field(default_factory=list)
+    left_out: int = 0
+    last: list[Node] = field(default_factory=list)
+
+
+def stretches(finding: Finding) -> list[Stretch]:
+    ends = [*(origin.node for origin in finding.chain[1:]), finding.result.node if finding.result else None]
+    return [_stretch(origin, end) for origin, end in zip(finding.chain, ends, strict=True)]
+
+
+def _stretch(origin: Origin, end: Node | None) -> Stretch:
+    path = _path(origin, end) if end else []
+    if len(path) <= FIRST_SHOWN + LAST_SHOWN + 1:
+        return Stretch(origin, path)
+    middle = path[FIRST_SHOWN:-LAST_SHOWN]
+    folded = middle[:MAX_FOLDED]
+    return Stretch(origin, path[:FIRST_SHOWN], folded, len(middle) - len(folded), path[-LAST_SHOWN:])
+
+
+def _path(origin: Origin, end: Node) -> list[Node]:
+    """Without its two ends. Where the way forks, the latest operand leads through the most of it."""
+    path, node = [], end
+    while carriers := [n for n in node.operands + node.inner if n.id > origin.node.id and origin in n.origins]:
+        node = max(carriers, key=lambda carrier: carrier.id)
+        path.append(node)
+    return [node for node in reversed(path) if computes(node) or node.cut]

@@ -1,0 +1,90 @@
+"""The graph as the tables that the page's script reads. Loops repeat themselves, so what nodes share is said once."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nandebug.diagnose.verdict import Diagnosis
+from nandebug.graph import Graph, Node, Site
+from nandebug.graph.graph import ancestry
+from nandebug.render import words
+from nandebug.render.rules import RULES
+from nandebug.render.terminal import inert
+from nandebug.render.tree import described, roots_of
+
+
+class Tree:
+    def __init__(self, graphs: Sequence[Graph], diagnosis: Diagnosis) -> None:
+        results = [finding.result.node for finding in diagnosis.findings if finding.result]
+        origins = [origin.node for finding in diagnosis.findings for origin in finding.chain]
+        self._ranks = {root: graph.rank for graph in graphs for root in roots_of(graph)}
+        self._roots = list(dict.fromkeys([*results, *self._ranks]))
+        # The report links to each origin, and one that reached no result hangs from no root.
+        reached = set(ancestry(self._roots))
+        cited = dict.fromkeys([*origins, *(origin.node for origin in diagnosis.harmless)])
+        self._roots += [node for node in cited if node not in reached]
+        self.nodes = ancestry(self._roots)
+        self.numbers = {node: number for number, node in enumerate(self.nodes)}
+        self.notes = list(dict.fromkeys(inert(note) for graph in graphs for note in graph.notes))
+        self.rule = "NONFINITE" if diagnosis.findings else "ALWAYS"
+        self._start = next(iter([*results, *origins, *self._roots]), None)
+
+    def tables(self) -> dict[str, Any]:
+        """Nodes are numbered by their place in `ids`."""
+        numbers = self.numbers
+        sites: dict[Site | None, int] = {}
+        kinds: dict[object, tuple[int, dict[str, Any]]] = {}
+        kind_numbers = []
+        for node in self.nodes:
+            key = node.op, node.output, node.name, node.shape, node.number_type, node.site, node.cut
+            state = key, node.nans, node.infs, node.stored, node.first_bad
+            if state not in kinds:
+                kinds[state] = len(kinds), _kind(node) | {"site": sites.setdefault(node.site, len(sites))}
+            kind_numbers.append(kinds[state][0])
+        return {
+            "sites": [_site(site) for site in sites],
+            "kinds": [kind for _, kind in kinds.values()],
+            "kindOf": kind_numbers,
+            "ids": [node.id for node in self.nodes],
+            "sizes": [_size(node) for node in self.nodes],
+            "children": [[numbers[child] for child in node.operands + node.inner] for node in self.nodes],
+            "loops": {numbers[node]: _loop(node) for node in self.nodes if node.inner},
+            "roots": [numbers[root] for root in self._roots],
+            "ranks": {numbers[root]: rank for root, rank in self._ranks.items() if rank is not None},
+            "start": self._start and numbers[self._start],
+        }
+
+
+def _kind(node: Node) -> dict[str, Any]:
+    """Empty fields are left out."""
+    position = f", first at {list(node.first_bad)}" if node.first_bad else ""
+    kind = {
+        "op": words.op_of(node),
+        "name": inert(node.name or ""),
+        "type": words.type_of(node),
+        "nans": node.nan_label != "NONE" and node.nan_label,
+        "infs": node.inf_label != "NONE" and node.inf_label,
+        "counts": (node.nans or node.infs) and words.contents(node) + position,
+        "cut": node.cut,
+        "rules": sum(rule(node) << bit for bit, rule in enumerate(RULES.values())),
+    }
+    return {field: value for field, value in kind.items() if value}
+
+
+def _site(site: Site | None) -> dict[str, Any]:
+    if site is None:
+        return {"place": "", "quote": ["", "", ""], "library": ""}
+    library = site.library and words.within(site.library)
+    return {"place": described(site), "quote": words.quoted(site), "library": library or ""}
+
+
+def _size(node: Node) -> float | None:
+    """Root mean square, as in the run-up."""
+    if node.norm is None or not node.size or not node.norm < 1e308:
+        return None
+    return float(f"{node.norm / math.sqrt(node.size):.3g}")
+
+
+def _loop(node: Node) -> dict[str, Any]:
+    step = "" if node.inner_step is None else f", step {node.inner_step:,}"
+    return {"operands": len(node.operands), "label": f"inner graph{step}"}

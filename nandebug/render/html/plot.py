@@ -1,0 +1,54 @@
+"""A run-up on a logarithmic scale. Positions are percentages, so that the plot stretches and its text does not."""
+
+import math
+from dataclasses import dataclass
+
+from nandebug.render.words import RunUp, size_from
+
+# A size that hardly changed has to look flat.
+_LEAST_SPAN = math.log(4)
+_MAX_TICKS = 5
+
+
+@dataclass
+class Point:
+    x: str
+    y: str
+    label: str
+
+
+@dataclass
+class Plot:
+    points: list[Point]
+    ticks: list[Point]
+
+
+def plot_of(run_up: RunUp) -> Plot:
+    span = max(run_up.span, _LEAST_SPAN)
+    low = min(run_up.logs) - (span - run_up.span) / 2
+
+    def height(log: float) -> str:
+        return f"{100 - 100 * (log - low) / span:.2f}%"
+
+    points = [
+        Point(f"{100 - 100 * ago / run_up.ago[0]:.2f}%", height(log), f"{passes_ago(ago)}: {size_from(log)}")
+        for ago, log in zip(run_up.ago, run_up.logs, strict=True)
+    ]
+    return Plot(points, [Point("0", height(log), size_from(log)) for log in _ticks(low, low + span)])
+
+
+def passes_ago(ago: int) -> str:
+    return f"{ago} pass{'es' * (ago != 1)} before" if ago else "the pass that failed"
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """The logarithms of round numbers: 1, 2 and 5 if those are few, and otherwise powers of ten."""
+    ten = math.log(10)
+    decades = range(math.floor(low / ten), math.ceil(high / ten) + 1)
+    for digits in ((1, 2, 5), (1, 3), (1,)):
+        ticks = [
+            log for decade in decades for digit in digits if low <= (log := decade * ten + math.log(digit)) <= high
+        ]
+        if len(ticks) <= _MAX_TICKS:
+            break
+    return [log for log in ticks[:: max(-(-len(ticks) // _MAX_TICKS), 1)] if log < math.log(1e308)]
