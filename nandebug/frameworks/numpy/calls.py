@@ -39,6 +39,7 @@ class Op:
     reflected: bool = False
     builds_self: bool = False  # a constructor
     how: How = "number"
+    ufunc_method: str = ""
     most_inputs: int = field(init=False)  # with no more positional arguments than this, it writes none of them
 
     def __post_init__(self) -> None:

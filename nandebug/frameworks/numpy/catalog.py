@@ -169,7 +169,7 @@ _WITH_OUT |= {"round", "std", "sum", "take", "trace", "var"}
 
 def ufunc_op(ufunc: np.ufunc, method: str) -> Op:
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    op = Op(_UFUNC_METHODS.get(name, name), skip=1)
+    op = Op(_UFUNC_METHODS.get(name, name), skip=1, ufunc_method=method)
     if all(set(loop) <= set("O->") for loop in ufunc.types) and ufunc.types:
         op.action = Action.ENTER  # made by `frompyfunc` or `vectorize`
     elif method == "__call__":

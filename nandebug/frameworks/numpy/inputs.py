@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nandebug.frameworks.numpy.memory import STALE, Entry, Held, Memory, covers, root_of, settle
+from nandebug.frameworks.numpy.params import Params
 from nandebug.frameworks.numpy.tables import locate_in_tables
 from nandebug.frameworks.numpy.unseen import Unseen
 from nandebug.frameworks.numpy.values import ARRAY, SCALAR, SORTS, SPARSE, copy_of, elements_of, plain, shape_of
@@ -38,6 +39,7 @@ class Inputs:
         self._memory = memory
         self._constants: dict[object, Held] = {}
         self.unseen = Unseen(self, recorder, memory)
+        self.params = Params(recorder, memory) if recorder.keeps_values else None
         self.place: Place | None = None
         self.frame: FrameType | None = None
 
@@ -53,7 +55,8 @@ class Inputs:
         return node
 
     def keep(self, node: Node, value: Any) -> None:
-        if self._recorder.keeps_values:
+        if self.params:
+            self.params.note_layout(node, value)
             array = plain(value)
             if not array.dtype.hasobject and self._recorder.affords(node, array.nbytes):
                 node.kept = copy_of(value)
@@ -160,6 +163,8 @@ class Inputs:
             root.from_outside = self._recorder.scope == "block"
         node = self.node(op, operands, value, site or (place.site if place else None))
         node.name = next((name for name, other in self.variables() if other is value), None)
+        if self.params:
+            self.params.note_input(node, value, self.frame)
         return node
 
     def _check_kept(self, entry: Entry, value: Any) -> None:

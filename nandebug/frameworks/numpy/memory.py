@@ -26,7 +26,7 @@ class Entry(weakref.ref[Any]):
     A root is the array that owns a block of memory. `node` holds while `basis` is the root's `state`.
     """
 
-    __slots__ = ("basis", "born", "from_outside", "node", "root", "shadow", "state")
+    __slots__ = ("basis", "born", "from_outside", "node", "root", "serial", "shadow", "state")
 
     if TYPE_CHECKING:
 
@@ -40,6 +40,7 @@ class Entry(weakref.ref[Any]):
     shadow: ArrayShadow | None
     from_outside: bool  # it is older than the recording
     born: tuple[str, Place] | None  # allocated by `empty` or `zeros`, for anyone to fill
+    serial: int  # set by `Params`, when it first needs to name the block
 
 
 class Held:

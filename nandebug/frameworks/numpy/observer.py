@@ -106,6 +106,8 @@ class Observer:
         for (position, value), taint, is_bad in zip(new, moved, bad, strict=True):
             node = self.inputs.node(call.op.name, operands, value, call.place.site)
             node.seconds = call.seconds / len(new)
+            if self.inputs.params:
+                self.inputs.params.note_call(node, call, holders)
             if position is not None:
                 node.output = position
             elements = elements_of(value)
@@ -207,6 +209,8 @@ class Observer:
                 self.ledger.left(holder, call.op.how, call.place, call.frame)
             if holder.node.origins and call.op.how == "number":
                 self.escape(holder.node, result, self.inputs.examine(holder, value).taint, call.place)
+            elif self.inputs.params and is_number and holder.node.size == 1 and SORTS[type(value)] is not FLOAT:
+                self.memory.hold(result, holder.node)  # so that a derivative can pass through `float(x)`
 
     def escape(self, node: Node, number: Any, taint: Taint | None, place: Place) -> None:
         """A bad value became Python's own numbers."""
@@ -266,6 +270,8 @@ class Observer:
         else:
             node = self.recorder.add("input", (), (), None, site)
             node.kept = value if self.recorder.keeps_values and isinstance(value, str | bytes) else None
+        if self.inputs.params:
+            self.inputs.params.note_named(node, value, frame)
         node.name, node.named_by_user = name, True
         self.recorder.ops += 1
 

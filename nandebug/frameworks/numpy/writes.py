@@ -122,6 +122,9 @@ class Write:
         node = self._observer.recorder.add(call.op.name, operands, array.shape, number_type(array), call.place.site)
         node.destroys = operands.index(self._holder_of(target).node)
         node.seconds = call.seconds / len(call.targets)
+        if params := self._observer.inputs.params:
+            params.note_call(node, call, self._holders)
+            params.note_layout(node, target)
         return node
 
     def _gated(self, arguments: Arguments, target: Any, shape: tuple[int, ...]) -> Flow:
@@ -235,8 +238,9 @@ def commit(observer: Observer, entry: Entry, target: Any, node: Node, place: Pla
 
 def _keep_block(observer: Observer, update: Node, root: Entry, view: Array) -> None:
     recorder, owner = observer.recorder, plain(root())
-    if not recorder.keeps_values:
+    if not observer.inputs.params:
         return
+    observer.inputs.params.note_layout(update, root())
     before = root.state
     patchable = before is not None and root.basis is before and before.kept is not None and view.dtype == owner.dtype
     if before is not None and patchable and owner.flags.c_contiguous and view.size * 4 < owner.size > 64:

@@ -1,0 +1,191 @@
+"""Which recorded values went into one that code we cannot see made, as `math.exp(s)` or a compiled function does.
+
+A derivative would miss that path without a word. The source is read back from the argument, through the variables
+that it mentions, as far as values that have nodes.
+"""
+
+import ast
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from nandebug.frameworks.numpy.memory import Memory
+from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SEQUENCE, SORTS, plain
+from nandebug.recording import syntax
+from nandebug.recording.frames import Role, code_of, is_user_file, point_of
+from nandebug.recording.scan import is_inexact
+from nandebug.recording.variables import Variables
+
+Feeder = dict[str, int]  # {"node": id}, or {"block": serial} for an array that no op has read yet
+
+# These do not vary smoothly with an array's elements.
+_FLAT_ATTRIBUTES = {"shape", "size", "ndim", "dtype", "itemsize", "nbytes"}
+_FLAT_CALLS = {"len", "int", "bool", "range", "print", "shape", "size", "ndim", "zeros_like", "ones_like", "empty_like"}
+_OPS = ast.Call, ast.BinOp, ast.AugAssign, ast.UnaryOp, ast.Subscript, ast.Compare
+_MAX_STEPS = 50
+_MAX_ITEMS = 64
+
+
+class Feeders:
+    def __init__(self, memory: Memory, block: Callable[[Any], int]) -> None:
+        self._memory = memory
+        self._block = block
+
+    def of(self, value: Any, frame: FrameType, source: ast.AST) -> list[Feeder]:
+        """`source` is the expression that gave the value."""
+        return self._search(value, [(frame, source)])
+
+    def of_variable(self, value: Any, frame: FrameType, name: str) -> list[Feeder]:
+        use = _running(frame)
+        return self._search(value, list(_behind(frame, use, name, value))) if use else []
+
+    def _search(self, value: Any, pending: list[tuple[FrameType, ast.AST]]) -> list[Feeder]:
+        found: list[Feeder] = []
+        for frame, expression in itertools.islice(pending, _MAX_STEPS):
+            with Variables(frame) as variables:
+                named = [(name, variables.get(name)) for name in _mentioned(expression, variables)]
+            for name, other in named:
+                items = other[:_MAX_ITEMS] if SORTS[type(other)] is SEQUENCE else [other]
+                fed = [feeder for item in items if item is not value and (feeder := self._feeder(item))]
+                found += [feeder for feeder in fed if feeder not in found]
+                is_recorded = items and len(fed) == len(items) and all("node" in feeder for feeder in fed)
+                if not is_recorded and SORTS[type(other)] is not INT:
+                    pending += [step for step in _behind(frame, expression, name, other) if step not in pending]
+        # `x.T` is linked to `x` by its layout.
+        own = self._feeder(value) if found else None
+        return [feeder for feeder in found if feeder != own]
+
+    def _feeder(self, value: Any) -> Feeder | None:
+        sort = SORTS[type(value)]
+        if sort is ARRAY and is_inexact(plain(value).dtype):
+            entry = self._memory.entry_for(value)
+            state = (entry.root or entry).state
+            return {"node": state.id} if state else {"block": self._block(value)}
+        held = self._memory.scalars.get(id(value)) if sort in (SCALAR, FLOAT) else None
+        return {"node": held.node.id} if held else None
+
+
+def _behind(frame: FrameType, use: Any, name: str, value: Any) -> Iterator[tuple[FrameType, ast.AST]]:
+    """The expressions that gave the variable its value while the recording ran."""
+    writers, is_parameter = _writers(frame.f_code.co_filename, use, name)
+    yield from ((frame, writer) for writer in writers)
+    caller = frame.f_back
+    if is_parameter and caller and isinstance(call := _running(caller), ast.Call):
+        parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        positional = parameters[parameters[:1] in (("self",), ("cls",)) :]
+        given = dict(zip(positional, call.args, strict=False)) | {each.arg: each.value for each in call.keywords}
+        if name in given and SORTS[type(value)] <= SEQUENCE and _calls(caller, call, frame.f_code):
+            yield caller, given[name]
+
+
+def _calls(caller: FrameType, call: ast.Call, code: CodeType) -> bool:
+    """Directly, and not as `map(f, xs)` does."""
+    with Variables(caller) as variables:
+        callee = variables.get(syntax.dotted(call.func) or "")
+    return type(callee) is FunctionType and callee.__code__ is code
+
+
+@lru_cache(maxsize=4096)
+def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
+    """Back to the last plain assignment; and whether there is none, so that a caller may have passed the value."""
+    path = syntax.statements_around(file, use.lineno, use.col_offset)
+    scope: ast.AST = syntax.scope_of(file, path)
+    inner = path[path.index(scope) + 1 :] if scope in path else path
+    recording = next((statement for statement in inner if _is_recording(statement)), None)
+    statements = list(syntax.statements_in(recording or scope))
+    if not path or path[-1] not in statements:
+        return [], False
+    writers: list[ast.AST] = []
+    for statement in reversed(statements[: statements.index(path[-1])]):
+        written = getattr(statement, "iter", None) or getattr(statement, "value", None)
+        if name in syntax.stored_names(statement):
+            writers += [written] if written else []
+            if not isinstance(statement, ast.AugAssign):
+                return writers, False
+        elif isinstance(statement, ast.Expr) and isinstance(written, ast.Call) and _may_fill(written, name):
+            writers.append(written)
+    return writers, recording is None
+
+
+def _may_fill(call: ast.Call, name: str) -> bool:
+    """As `terms.append(t)` and `kernel(x, out)` do."""
+    callee = syntax.dotted(call.func) or ""
+    last = [*call.args[1:][-1:], *(keyword.value for keyword in call.keywords if keyword.arg == "out")]
+    return callee in (f"{name}.append", f"{name}.extend") or name in map(syntax.dotted, last)
+
+
+def _is_recording(statement: ast.stmt) -> bool:
+    calls = [item.context_expr for item in statement.items] if isinstance(statement, ast.With) else []
+    return any(isinstance(call, ast.Call) and (syntax.dotted(call.func) or "").endswith("record") for call in calls)
+
+
+def _mentioned(node: ast.AST, variables: Variables | None) -> Iterator[str]:
+    """The variables whose numbers go into the expression."""
+    if isinstance(node, ast.Compare) or (isinstance(node, ast.Attribute) and node.attr in _FLAT_ATTRIBUTES):
+        return
+    if isinstance(node, ast.Call):
+        callee = syntax.dotted(node.func) or ""
+        if callee.rpartition(".")[2] in _FLAT_CALLS or (variables and _ignores_numbers(variables.get(callee))):
+            return
+    if isinstance(node, ast.Name | ast.Attribute) and (name := syntax.dotted(node)):
+        yield name
+    for child in [node.value] if isinstance(node, ast.Subscript) else ast.iter_child_nodes(node):
+        yield from _mentioned(child, variables)
+
+
+def _ignores_numbers(function: Any) -> bool:
+    """A function of the user's, such as `noise_like(x)`, that looks at no more than its arguments' shapes."""
+    return type(function) is FunctionType and _reads_no_parameter(function.__code__)
+
+
+@lru_cache(maxsize=1024)
+def _reads_no_parameter(code: CodeType) -> bool:
+    path = syntax.statements_around(code.co_filename, code.co_firstlineno) if is_user_file(code.co_filename) else []
+    definition = next((s for s in path if isinstance(s, ast.FunctionDef) and s.name == code.co_name), None)
+    if definition is None:
+        return False
+    parameters = {part.arg for part in ast.walk(definition.args) if isinstance(part, ast.arg)} - {"self"}
+    return parameters.isdisjoint(name for statement in definition.body for name in _mentioned(statement, None))
+
+
+def _running(frame: FrameType) -> ast.AST | None:
+    """The expression that the frame is evaluating, or the assignment that it is making."""
+    places = point_of(frame).places
+    if _running not in places:
+        positions = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+        places[_running] = _part_at(frame.f_code.co_filename, *(position or 0 for position in positions))
+    return places[_running]  # type: ignore[no-any-return]
+
+
+def _part_at(file: str, line: int, last_line: int, start: int, end: int) -> ast.AST | None:
+    path = syntax.statements_around(file, line, start)
+    parts = [part for part in (path[-1], *syntax.own_parts(path[-1])) if isinstance(part, _OPS)] if path else []
+    for part in reversed(parts):
+        # A method call over several lines is placed at its last part, so its start may be later than the source's.
+        if (part.end_lineno, part.end_col_offset) == (last_line, end) and (part.lineno, part.col_offset) <= (
+            line,
+            start,
+        ):
+            return path[-1] if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) else part
+    return None
+
+
+def written_arguments(frame: FrameType, count: int) -> tuple[FrameType, Sequence[Any], dict[Any, ast.expr]]:
+    """The frame that called a hook with `count` positional arguments, and the source of these and of its keywords."""
+    while code_of(frame).role is Role.HIDDEN and frame.f_back:
+        frame = frame.f_back
+    match _running(frame):
+        case ast.Call(func=function, args=arguments, keywords=keywords):
+            if isinstance(function, ast.Attribute) and count == len(arguments) + 1:
+                arguments = [function.value, *arguments]
+            if count == len(arguments):
+                return frame, arguments, {keyword.arg: keyword.value for keyword in keywords}
+        case ast.BinOp(left=left, right=right) | ast.AugAssign(target=left, value=right) if count > 1:
+            return frame, [left, right], {}
+        case ast.UnaryOp(operand=operand) | ast.Subscript(value=operand):
+            return frame, [operand], {}
+        case ast.Assign(targets=[ast.Subscript(value=target)], value=value):
+            return frame, [target, None, value], {}
+    return frame, [], {}
