@@ -59,11 +59,13 @@ class Params:
             for value, holder in zip(call.values, holders, strict=True)
             if holder.node.op != "constant" and type(value) is not int
         }
-        frame, positional, keywords = feeders.written_arguments(call.frame, len(call.args))
-        for argument, source in zip(call.args, positional, strict=False):
-            self._look_behind(argument, source, frame, node, operands)
-        for name in keywords.keys() & call.kwargs.keys():
-            self._look_behind(call.kwargs[name], keywords[name], frame, node, operands)
+        given = itertools.islice(_leaves([*call.args, *call.kwargs.values()]), _LONG_LIST)
+        if any(map(_is_unexplained, node.operands)) or float in map(type, given):
+            frame, positional, keywords = feeders.written_arguments(call.frame, len(call.args))
+            for argument, source in zip(call.args, positional, strict=False):
+                self._look_behind(argument, source, frame, node, operands)
+            for name in keywords.keys() & call.kwargs.keys():
+                self._look_behind(call.kwargs[name], keywords[name], frame, node, operands)
         if not operands or not (node.dtype is None or is_inexact(node.dtype)):
             return
         _set(node, "function", _function_name(call))
@@ -165,7 +167,8 @@ def _address(array: Any) -> int:
 
 def _function_name(call: Call) -> str:
     """Functions of one name may differ: `np.trace` and `np.linalg.trace` take other axes."""
-    function, op = call.function, call.op
+    function: Any = call.function
+    op = call.op
     if isinstance(function, np.ufunc):
         name = function.__name__
         homes = (home for home in ("numpy", "scipy.special") if _holds(home, name, function))
