@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nandebug.frameworks.numpy.values import FLOAT, INT, OTHER, SEQUENCE, SORTS, TABLE
+from nandebug.frameworks.numpy.values import FLOAT, INT, OTHER, SEQUENCE, SORTS, Sort
 from nandebug.graph.node import How
 from nandebug.recording.places import Place
 
@@ -73,8 +73,8 @@ class Call:
 class Foreign(Exception):
     """An argument is another library's array, so that library's own ops are recorded in the call's place."""
 
-    def __init__(self, table: bool) -> None:
-        self.table = table
+    def __init__(self, sort: Sort) -> None:
+        self.sort = sort
 
 
 def values_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -90,7 +90,7 @@ def values_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         elif sort is SEQUENCE:
             _add_leaves(arg, values, 0)
         elif sort > OTHER:
-            raise Foreign(sort is TABLE)
+            raise Foreign(sort)
     return values
 
 
@@ -99,7 +99,7 @@ def _add_leaves(sequence: Sequence[Any], values: list[Any], depth: int) -> None:
     if sorts <= {FLOAT, INT, OTHER} or depth > 64:
         return
     if max(sorts) > OTHER:
-        raise Foreign(max(sorts) is TABLE)
+        raise Foreign(max(sorts))
     for item in sequence:
         sort = SORTS[type(item)]
         if sort < FLOAT:

@@ -10,7 +10,7 @@ from nandebug.frameworks.modes import FREE, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
 from nandebug.frameworks.numpy.memory import Entry
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.values import SEQUENCE, SORTS, TABLE
+from nandebug.frameworks.numpy.values import FOREIGN, JAX, SEQUENCE, SORTS, TABLE
 from nandebug.frameworks.numpy.writes import Write, before_overwrite, commit
 from nandebug.graph import Node
 from nandebug.recording.frames import Point, hidden
@@ -142,7 +142,8 @@ def begin(
             return FullStep(observers, _call(op, function, args, kwargs, place, frame))
         except Foreign as foreign:
             # pandas takes over ufuncs and NumPy's Python functions. Compiled functions just convert its tables.
-            if not foreign.table or not op.compiled or isinstance(function, np.ufunc) or op.name.startswith("as"):
+            taken_over = foreign.sort is TABLE and (isinstance(function, np.ufunc) or op.name.startswith("as"))
+            if foreign.sort is FOREIGN or taken_over or not op.compiled:
                 return None
         return FullStep(observers, _call(op, function, _with_arrays(args), kwargs, place, frame))
     except Foreign:
@@ -165,7 +166,7 @@ def _with_arrays(items: Any) -> Any:
     """Each table's numbers, got in a way that is recorded, so that they keep their history."""
     if SORTS[type(items)] is SEQUENCE:
         return type(items)(map(_with_arrays, items))
-    if SORTS[type(items)] is not TABLE:
+    if SORTS[type(items)] not in (TABLE, JAX):
         return items
     try:
         thread.mode = FREE

@@ -22,11 +22,12 @@ class Sort(enum.IntEnum):
     INT = 4
     SEQUENCE = 5
     OTHER = 6
-    TABLE = 7  # of pandas
-    FOREIGN = 8  # another library's array, which runs its own code for an op
+    JAX = 7  # which NumPy's compiled functions convert
+    TABLE = 8  # of pandas
+    FOREIGN = 9  # another library's array, which runs its own code for an op
 
 
-ARRAY, SCALAR, SPARSE, FLOAT, INT, SEQUENCE, OTHER, TABLE, FOREIGN = Sort
+ARRAY, SCALAR, SPARSE, FLOAT, INT, SEQUENCE, OTHER, JAX, TABLE, FOREIGN = Sort
 
 
 def is_sparse(cls: type) -> bool:
@@ -51,6 +52,8 @@ class _Sorts(dict[type, Sort]):
         if is_sparse(cls):
             # lil and dok keep Python numbers, and are seen when they are converted.
             return FOREIGN if any(base.__name__.startswith(("lil_", "dok_")) for base in cls.__mro__) else SPARSE
+        if cls.__name__ == "ArrayImpl" and str(cls.__module__).startswith("jaxlib"):
+            return JAX
         if cls.__name__ in ("Series", "DataFrame") and str(cls.__module__).startswith("pandas"):
             return TABLE
         # Reading such an index or list a second time would run the program's code a second time.
