@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from nandebug.diagnose import numbers
+from nandebug.diagnose.cause import at
 from nandebug.graph import Evidence, Node, Origin, ops
 from nandebug.graph.values import limits
 
@@ -55,6 +56,8 @@ def masked_row(origin: Origin) -> bool:
         return False
     made_by = _through_moves(right)
     if origin.node.op == "subtract":
+        if made_by.op == "maximum" and len(inner := _variables(made_by)) == 1:
+            made_by = inner[0]  # as in `max(initial=-inf)`
         return made_by.op in ("max", "nanmax") and all("-inf" in item.traits for item in origin.evidence)
     if origin.node.op != "divide" or made_by.op != "sum" or "all_zero" not in origin.evidence[1].traits:
         return False
@@ -77,10 +80,6 @@ def _through_moves(node: Node, passing: frozenset[str] = ops.MOVES) -> Node:
     return node
 
 
-def _at(node: Node) -> str:
-    return f" at line {node.site.line}" if node.site else ""
-
-
 def _variables(node: Node) -> list[Node]:
     return [] if node.cut else [operand for operand in node.operands if operand.op != "constant"]
 
@@ -101,7 +100,7 @@ def _lost_epsilon(zero: Node) -> Background | None:
         return None
     if node.cut or len(_variables(node)) != 1 or not (node.site and _SMALL_NUMBER.search(node.site.source)):
         return None
-    return "lost_epsilon", f"The guard{_at(node)} does nothing: in {node.dtype} its small constant is rounded away."
+    return "lost_epsilon", f"The guard{at(node)} does nothing: in {node.dtype} its small constant is rounded away."
 
 
 def _saturation(zero: Node) -> Background | None:
@@ -111,7 +110,7 @@ def _saturation(zero: Node) -> Background | None:
     if not _is_sigmoid(node):
         return None
     name = "tanh" if node.op == "tanh" else "sigmoid"
-    return "saturation", f"The {name}{_at(node)} saturated: in {node.dtype} it rounded to exactly its limit."
+    return "saturation", f"The {name}{at(node)} saturated: in {node.dtype} it rounded to exactly its limit."
 
 
 def _could_underflow(exp: Node) -> bool:
@@ -132,25 +131,25 @@ def _underflow(zero: Node) -> Background | None:
     factors = list(_factors(zero, 4))
     for node in factors:
         if node.op == "softmax" and node is factors[0] and not any(each.infs for each in node.operands):
-            return "underflow", f"The zero comes from softmax{_at(node)}, which underflowed {node.dtype}."
+            return "underflow", f"The zero comes from softmax{at(node)}, which underflowed {node.dtype}."
         if node.op == "det" and node is factors[0] and node.operands and node.operands[0].size > 100:
-            return "underflow", f"The zero may be det{_at(node)} underflowing {node.dtype}; slogdet would tell."
+            return "underflow", f"The zero may be det{at(node)} underflowing {node.dtype}; slogdet would tell."
         if node.op in ("exp", "exp2") and _could_underflow(node) and not any(each.infs for each in node.operands):
             doubt = "" if node is factors[0] else " probably"
-            return "underflow", f"The zero{doubt} comes from exp{_at(node)}, which underflowed {node.dtype}."
+            return "underflow", f"The zero{doubt} comes from exp{at(node)}, which underflowed {node.dtype}."
     first = factors[0]
     source = _variables(first)[:1]
     if "prod" in first.op and source and source[0].size > 30 and 0 < (source[0].norm or 0) < math.sqrt(source[0].size):
         return (
             "underflow",
-            f"The zero probably comes from {first.op}{_at(first)}: many small factors underflow {first.dtype}.",
+            f"The zero probably comes from {first.op}{at(first)}: many small factors underflow {first.dtype}.",
         )
     again = [node for node in factors[1:] if node.site is first.site and node.op == first.op]
     small = [node for node in factors if node.norm and node.norm < math.sqrt(node.size)]
     if first.op in ops.PRODUCTS | ops.CONTRACTIONS and again and small:
         return (
             "underflow",
-            f"The zero probably comes from the product{_at(first)}, which shrinks on each pass until it underflows.",
+            f"The zero probably comes from the product{at(first)}, which shrinks on each pass until it underflows.",
         )
     return None
 
@@ -162,7 +161,7 @@ def _no_spread(zero: Node) -> Background | None:
         return None
     return (
         "constant_column",
-        f"The zero is the {'range' if is_range else node.op}{_at(node)}, of values that never vary.",
+        f"The zero is the {'range' if is_range else node.op}{at(node)}, of values that never vary.",
     )
 
 
@@ -178,7 +177,7 @@ def _cancellation(origin: Origin, item: Evidence) -> Background | None:
     if value > _ROUNDING * float(found.eps) * scale:
         return None
     terms = f"terms of about {numbers.spell(str(scale))}"
-    return "cancellation", f"That is rounding error: {terms} cancelled in the {node.op}{_at(node)}."
+    return "cancellation", f"That is rounding error: {terms} cancelled in the {node.op}{at(node)}."
 
 
 def _rounding(origin: Origin, item: Evidence) -> Background | None:

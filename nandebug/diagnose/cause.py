@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nandebug.diagnose import numbers
 from nandebug.diagnose.fixes import FIXES
-from nandebug.graph import Origin
+from nandebug.graph import Node, Origin
 
 SIGNS = {"add": "+", "subtract": "-", "multiply": "×", "divide": "/", "floor_divide": "//", "remainder": "%"}
 SIGNS |= {"power": "**", "float_power": "**"}
@@ -26,6 +26,12 @@ class Cause:
 
 def word(origin: Origin) -> str:
     return "NaN" if origin.kind == "nan" else "-Inf" if origin.negative else "Inf"
+
+
+def at(node: Node) -> str:
+    """A model file has no lines, but its nodes have names."""
+    site = node.site
+    return "" if site is None else f" at line {site.line}" if site.line else f" at {site.function}"
 
 
 def expression(origin: Origin) -> str:

@@ -23,6 +23,12 @@ _PERIODIC = {"sin", "cos", "tan", "remainder", "fmod", "sinc"}
 
 
 def explain(origin: Origin) -> Cause:
+    if "only_compiled" in origin.marks:
+        what = word(origin)
+        message = (
+            f"the {what} appears only when compiled: run op by op on the same arguments, the function gave none here."
+        )
+        return Cause("only_when_compiled", f"{origin.node.op} gives {what} only when compiled", message)
     if origin.source != "computed":
         cause = _brought_in(origin)
     else:
@@ -57,12 +63,18 @@ def _brought_in(origin: Origin) -> Cause:
         return Cause(
             "missing_value", f"{callee} marked a value as missing", f"{callee} put {what} where it had no value."
         )
+    if origin.source == "library" and site and site.library and site.library.function.strip("_") in ops.VARIANCES:
+        message = f"{callee} was given so few values that no degree of freedom is left to divide by."
+        return Cause("too_few_samples", f"{callee} of too few values", message)
     if origin.source == "library":
         message = f"{callee} returned {what}. No recorded op computed it, so the cause is unknown."
         return Cause("unseen_code", f"{callee} returned {what}", message)
     if origin.source == "input" and (origin.node.name or "").endswith(".grad"):
         message = f"{origin.node.name} already held {what} when the block began."
         return Cause(f"{origin.kind}_in_input", f"a gradient already held {what}", message, fix="earlier_gradient")
+    if site and site.framework == "onnx" and site.function.startswith("initializer "):
+        message = f"the model file already holds {what} in this weight."
+        return Cause(f"{origin.kind}_in_input", f"a weight holds {what}", message, fix="bad_weight")
     index = origin.index
     column = repr(origin.column) if origin.column else index[-1:] and index[-1]
     where = f" in row {index[0]}, column {column}" if len(index) == 2 else ""
@@ -105,6 +117,28 @@ def _too_little_data(origin: Origin) -> Cause | None:
 
 def _too_large(origin: Origin) -> bool:
     return has(origin, "huge")
+
+
+def _bad_matrix(origin: Origin) -> Cause | None:
+    op = origin.node.op
+    if from_inf(origin):
+        return None
+    if op == "cholesky":
+        message = f"the matrix is not positive definite in {origin.node.dtype}, so it has no Cholesky factor."
+        return Cause("not_positive_definite", "cholesky of a matrix that is not positive definite", message)
+    if op in ("solve", "solve_triangular", "inv") and not _too_large(origin):
+        message = f"the matrix is singular in {origin.node.dtype}, so {op} divides by 0."
+        return Cause("singular_matrix", f"{op} with a singular matrix", message)
+    return None
+
+
+def _out_of_bounds(origin: Origin) -> Cause | None:
+    if origin.node.op != "gather" or not origin.evidence:
+        return None
+    index, operands = numbers.value_of(origin.evidence[-1]), origin.node.operands
+    shape = f" for an array of shape {operands[0].shape}" if operands and not origin.node.cut else ""
+    message = f"the index {index} is out of bounds{shape}, and JAX fills in NaN for it."
+    return Cause("index_out_of_bounds", "an index is out of bounds", message)
 
 
 def _masked_softmax(origin: Origin) -> Cause | None:
@@ -196,7 +230,7 @@ def _overflow(origin: Origin) -> Cause | None:
 
 def _grew(origin: Origin) -> bool:
     """Pass after pass, and not in one jump."""
-    for item in origin.evidence:
+    for item in filter(None, [*origin.evidence, origin.run_up]):
         sizes = [size for size in item.run_up if size]
         if len(sizes) > 3 and sizes[-1] > sizes[-2] > 2 * sizes[0]:
             return True
@@ -237,5 +271,14 @@ def _log_of_result(op: str, evidence: list[Evidence]) -> float | None:
 
 
 Rule = Callable[[Origin], Cause | None]
-_NAN_RULES: list[Rule] = [_narrowing, _too_little_data, _masked_softmax, _indeterminate, _outside_domain, _overflow]
-_INF_RULES: list[Rule] = [_narrowing, _pole, _too_little_data, _overflow]
+_NAN_RULES: list[Rule] = [
+    _out_of_bounds,
+    _narrowing,
+    _bad_matrix,
+    _too_little_data,
+    _masked_softmax,
+    _indeterminate,
+    _outside_domain,
+    _overflow,
+]
+_INF_RULES: list[Rule] = [_narrowing, _bad_matrix, _pole, _too_little_data, _overflow]

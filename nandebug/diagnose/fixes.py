@@ -1,5 +1,7 @@
 """What to change, for each cause. Each says whether it changes the maths."""
 
+import re
+
 _SAME = "The maths is the same."
 _CHANGES = "This changes the maths"
 
@@ -76,6 +78,17 @@ FIXES = {
     "poisoned_statistics": "keep the bad batch out, and call reset_running_stats() or load an earlier checkpoint. "
     f"{_CHANGES} only by leaving that batch out.",
     "lost_epsilon": f"compute this part in a wider type, or take the guard from finfo(dtype).eps. {_SAME}",
+    "bad_weight": "export the model again from weights that are finite. If it was converted to float16, keep the "
+    f"weights above 65,504 in float32. {_SAME}",
+    "not_positive_definite": "add a larger jitter to the diagonal, as in a + 1e-6 * a.trace() * np.eye(len(a)), or "
+    f"compute in float64. {_CHANGES} slightly.",
+    "singular_matrix": "remove the rows that depend on others, add a small multiple of the identity, or use "
+    f"np.linalg.lstsq. {_CHANGES}.",
+    "index_out_of_bounds": 'mend the index, or say what it should give, with mode="clip" or a fill_value. '
+    f"{_CHANGES} only for those indices.",
+    "only_when_compiled": "the compiler fuses and rewrites ops, so a value at the very edge of an op's range can round "
+    "past it. Clamp the arguments of sqrt, log and arccos, and split the function to narrow it down. "
+    f"{_CHANGES} only at those edges.",
     # For what lies one step further back.
     "underflow": "stay in log space: use log_softmax, logsumexp or slogdet, sum logarithms in place of multiplying, or "
     f"rescale on each pass. {_SAME}",
@@ -87,8 +100,9 @@ FIXES = {
     f"{_CHANGES} only for those values.",
 }
 
+_SAFE_DIVIDE = "np.divide(a, b, out=np.zeros_like(a), where=b != 0)"
 _TORCH = {
-    "np.divide(a, b, out=np.zeros_like(a), where=b != 0)": "torch.where(b != 0, a, 0) / torch.where(b != 0, b, 1)",
+    _SAFE_DIVIDE: "torch.where(b != 0, a, 0) / torch.where(b != 0, b, 1)",
     "np.maximum(x, 1e-12)": "x.clamp(min=1e-12)",
     "np.maximum(x, 0)": "x.clamp(min=0)",
     "np.logaddexp(0, ": "F.softplus(",
@@ -99,9 +113,33 @@ _TORCH = {
     "ddof=0": "correction=0",
     "axis=": "dim=",
 }
+_JAX = {
+    _SAFE_DIVIDE: "jnp.where(b != 0, a, 0) / jnp.where(b != 0, b, 1)",
+    "with where=b != 0 and an out array": "as in a % jnp.where(b != 0, b, 1)",
+    "subtract the maximum before exp in a softmax": "use jax.nn.softmax or log_softmax",
+    "use np.logaddexp(0, x) for": "jax.nn.softplus(x) for",
+    "np.logaddexp(0, ": "jax.nn.softplus(",
+    "scipy.special.logsumexp": "jax.nn.logsumexp",
+    "scipy.special.": "jax.scipy.special.",
+    "x[~np.isnan(x)]": "jnp.where(jnp.isnan(x), 0, x)",
+    "`x.mean(axis=0) if len(x) else previous`": "total / jnp.maximum(count, 1)",
+    "np.": "jnp.",
+}
+_PYTENSOR = {
+    _SAFE_DIVIDE: "pt.where(pt.neq(b, 0), a, 0) / pt.where(pt.neq(b, 0), b, 1)",
+    "np.logaddexp(0, ": "pt.softplus(",
+    "scipy.special.xlogy": "pt.special.xlogy",
+    "scipy.special.": "pt.",
+    "np.where(w == 0": "pt.where(pt.eq(w, 0)",
+    **{
+        f"np.{name}": f"pt.{name}"
+        for name in ("linalg.slogdet", "isfinite", "where", "maximum", "clip", "log(", "sqrt")
+    },
+}
+# For each framework, what it says in place of NumPy's words. The first that matches wins.
+_WORDS = {"torch": _TORCH, "jax": _JAX, "pytensor": _PYTENSOR}
 
 
 def in_words_of(framework: str, fix: str) -> str:
-    for numpys, torchs in _TORCH.items() if framework == "torch" else ():
-        fix = fix.replace(numpys, torchs)
-    return fix
+    words = _WORDS.get(framework)
+    return re.sub("|".join(map(re.escape, words)), lambda found: words[found[0]], fix) if words else fix

@@ -2,28 +2,28 @@
 
 import re
 
-from nandebug.diagnose.cause import Cause, expression, from_inf, has, word
+from nandebug.diagnose.cause import Cause, at, expression, from_inf, has, word
 from nandebug.graph import Node, Origin, ops
 
 _FAMILIAR = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "to_copy": "a cast", "mul": "*", "div": "/"}
 # By the name of a derivative, where it has no finite value.
 _SINGULAR = {
-    "sqrt": "at 0",
-    "rsqrt": "at 0",
-    "log": "at 0",
-    "norm": "at 0",
-    "hypot": "at 0",
-    "std": "where the values are all equal",
-    "pow": "at 0, for an exponent below 1",
-    "acos": "at -1 and 1",
-    "asin": "at -1 and 1",
-    "atanh": "at -1 and 1",
-    "acosh": "at 1",
-    "atan2": "where both arguments are 0, or so small that their squares underflow",
-    "eigh": "where two eigenvalues are equal",
-    "eig": "where two eigenvalues are equal",
-    "svd": "where two singular values are equal",
+    name: where
+    for names, where in {
+        "sqrt rsqrt cbrt log log2 log10 norm vector_norm matrix_norm hypot hypot.accumulate hypot.reduce": "at 0",
+        "log1p": "at -1",
+        "std nanstd": "where the values are all equal",
+        "pow power float_power": "at 0, for an exponent below 1",
+        "acos asin atanh arccos arcsin arctanh": "at -1 and 1",
+        "acosh arccosh": "at 1",
+        "atan2 arctan2": "where both arguments are 0, or so small that their squares underflow",
+        "eigh eig": "where two eigenvalues are equal",
+        "svd": "where two singular values are equal",
+    }.items()
+    for name in names.split()
 }
+# A gradient of 0 is still 0 after these.
+_KEEPS_ZERO = ops.MOVES | ops.PRODUCTS | {"divide", "negative", "sum"}
 
 
 def derivative_of(origin: Origin) -> str | None:
@@ -68,28 +68,28 @@ def training_cause(origin: Origin) -> Cause | None:
 
 def _unselected_branch(origin: Origin) -> Cause | None:
     """The incoming gradient is the 0 that `where` gives to the branch which it did not pick."""
-    if origin.kind != "nan" or not has(origin, "all_zero", 0) or origin.node.cut or not origin.node.operands:
+    if origin.kind != "nan" or origin.node.cut:
         return None
-    selector = _selector_behind(origin.node.operands[0])
-    if selector is None or selector.site is None:
+    zeros = [item.position for item in origin.evidence if "all_zero" in item.traits and item.position is not None]
+    selector = next(filter(None, (_selector_behind(origin.node.operands[position]) for position in zeros)), None)
+    if selector is None:
         return None
     message = (
-        f"{expression(origin)}. The {selector.op} at line {selector.site.line} did not pick this element, but its "
+        f"{expression(origin)}. The {selector.op}{at(selector)} did not pick this element, but its "
         "derivative is still computed, and a gradient of 0 does not cancel an infinite one."
     )
     return Cause("unselected_branch", f"the unselected branch of {selector.op} has no finite derivative", message)
 
 
-def _selector_behind(node: Node) -> Node | None:
-    for _ in range(5):
-        if node.site is None or node.site.phase != "backward":
-            break
-        if node.op in ops.BRANCHES and (node.site.derivative or "").startswith(("Where", "MaskedFill")):
-            return node
-        if node.cut or not node.operands or node.op not in ops.MOVES | ops.PRODUCTS | {"divide", "negative"}:
-            break
-        node = node.operands[0]
-    return None
+def _selector_behind(node: Node, levels: int = 8) -> Node | None:
+    if node.site is None or node.site.phase != "backward":
+        return None
+    if node.op in ops.BRANCHES and (node.site.derivative or "").lower().startswith(("where", "maskedfill", "select")):
+        return node
+    if node.cut or not levels or node.op not in _KEEPS_ZERO:
+        return None
+    factors = node.operands[: 2 if node.op == "multiply" else 1]
+    return next(filter(None, (_selector_behind(factor, levels - 1) for factor in factors)), None)
 
 
 def _singular_derivative(origin: Origin) -> Cause | None:

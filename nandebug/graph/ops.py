@@ -16,7 +16,7 @@ MOVES = names("""
     array_split hsplit vsplit dsplit unstack meshgrid where select choose put put_along_axis putmask place sort
     partition unique filled compressed toarray todense tocsr tocsc tocoo tobsr todia numpy index_select gather
     masked_fill masked_select masked_scatter embedding scatter index_fill index_copy slice_scatter select_scatter
-    select_backward slice_backward diagonal_backward as_strided unfold detach alias view_as_real
+    select_backward slice_backward diagonal_backward as_strided unfold detach alias view_as_real device_put
 """)
 
 # Ops that ask whether a value is NaN or Inf. Asking handles nothing by itself.
@@ -35,7 +35,8 @@ BRANCHES = names("where masked_fill")
 SKIPS_NAN = names("nansum nanprod nanmean nanstd nanvar nanmedian nanquantile nanpercentile nancumsum nancumprod")
 
 SUMS = names("add subtract sum nansum cumsum nancumsum cumulative_sum mean nanmean average trace diff trapezoid lerp")
-PRODUCTS = names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square addcmul")
+SUMS |= names("scatter_add reduce_window_sum")
+PRODUCTS = names("multiply prod nanprod cumprod nancumprod cumulative_prod outer kron square addcmul linear_scan")
 CONTRACTIONS = names("matmul dot vdot inner einsum tensordot vecdot matvec vecmat convolve correlate")
 CONTRACTIONS |= names("addmm addmv baddbmm linear convolution convolution_backward")
 VARIANCES = names("var std nanvar nanstd cov corrcoef")

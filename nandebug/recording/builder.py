@@ -12,7 +12,7 @@ from nandebug.recording import tracer
 from nandebug.recording.assemble import assemble
 from nandebug.recording.flow import Elements, Flow, opaque
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import number_type, scan
+from nandebug.recording.scan import kinds_of, number_type, scan
 
 FlowFor = Callable[[], Flow | None]  # asked only of an op that meets a NaN or an Inf. None: follow it as a whole
 
@@ -42,8 +42,13 @@ class Builder:
         *,
         output: int | None = None,
         params: dict[str, Any] | None = None,
+        source: Source = "computed",
+        may_garble: bool = True,
     ) -> Elements:
-        """For an op with several outputs, call it for each `output` in turn."""
+        """For an op with several outputs, call it for each `output` in turn.
+
+        `source` is for the bad elements that no operand explains. `may_garble`: the program itself asked for the op.
+        """
         nodes = tuple([operand.node for operand in operands if operand.node])
         if not output:
             self.recorder.count_op(site, nodes)
@@ -51,8 +56,27 @@ class Builder:
         assert value.node is not None
         value.node.output, value.node.params = output, params
         garbles = op in ops.GARBLES or (op == "astype" and array.dtype.kind in "iu")
-        self._follow(value, operands, flow, "computed", garbles and site.library is None)
+        self._follow(value, operands, flow, source, may_garble and garbles and site.library is None)
         return value
+
+    def bound(self, array: Array) -> Elements:
+        """A constant that never gets into an output, and so is no origin even if it is not finite."""
+        value = self._value("constant", (), array, None)
+        assert value.node is not None
+        tracer.describe(value.node, value, kinds_of(value.values))
+        return value
+
+    def handed_on(self, value: Elements, site: Site, op: str = "input", operands: tuple[Node, ...] = ()) -> Elements:
+        """A new node for elements that have been traced already, as when they enter or leave a loop's body."""
+        new = self._value(op, operands, value.values, site)
+        node, before, norm = new.node, value.node, scan(new.values)
+        assert node is not None
+        new.taint, node.norm = value.taint, norm if norm is not None and norm >= 0 else None
+        if new.taint:
+            tracer.describe(node, new, kinds_of(new.values))
+        if new.taint and before:
+            node.spread, node.mixed = max(node.spread, before.spread), node.mixed or before.mixed
+        return new
 
     def result(self, value: Elements, how: How = "named") -> None:
         assert value.node is not None
@@ -85,3 +109,11 @@ class Builder:
             self.made = tracer.trace(self.recorder, node, value, followed, source, garbles)
             if node.op not in ops.TESTS:
                 tracer.note_drops(node, node.operands)
+
+
+def note_unselected(node: Node) -> None:
+    """A derivative computes with the bad values that the forward pass dropped with `where`."""
+    for origin in node.origins if node.site and node.site.phase == "backward" else ():
+        selector, site = (origin.inf or origin).dropped_by or ("", None)
+        if selector in ops.BRANCHES and site and site.phase == "forward":
+            origin.marks |= {"unselected_branch"}

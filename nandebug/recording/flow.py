@@ -13,6 +13,7 @@ import numpy as np
 from nandebug.graph import Node
 from nandebug.graph.values import Array
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
+from nandebug.recording.scan import INF, NAN
 
 Axes = Sequence[Hashable]
 
@@ -181,3 +182,19 @@ def moved(move: Callable[..., Any], operands: Sequence[Elements]) -> Flow:
         move(*(each.taint.labels if each.taint else np.zeros(each.shape, np.int32) for each in operands)), np.int32
     )
     return Flow([], trailing(labels.ndim), moved=Taint(labels, blames))
+
+
+def combined(greatest: Callable[..., Any], operands: Sequence[Elements]) -> Flow:
+    """For an op that combines elements in a pattern that axes cannot name, as a scatter or a window does.
+
+    `greatest` takes the operands' labels, and gives the greatest of those that each output element depends on.
+    """
+
+    def worst(*labels: Array) -> Array:
+        found = np.zeros((), np.int32)
+        for kind in (GARBAGE, INF, NAN):
+            reached = np.asarray(greatest(*(each * (each & KIND_BITS == kind) for each in labels)))
+            found = np.where(reached != 0, reached, found)
+        return found
+
+    return moved(worst, operands)

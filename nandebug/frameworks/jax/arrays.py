@@ -1,0 +1,100 @@
+"""Reading JAX's arrays, and remembering which node each one is."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nandebug.frameworks.jax import private
+from nandebug.graph import Node
+from nandebug.graph.values import Array
+from nandebug.recording.blame import Taint
+from nandebug.recording.scan import SCANNERS, UNMEASURED, is_inexact, scan
+
+_MIN_SWEEP = 512
+_SWEEP_BYTES = 1 << 25
+
+
+def number_type(value: Any) -> type | None:
+    """None for a random key, a token and `float0`."""
+    dtype = getattr(value, "dtype", None)
+    return dtype.type if isinstance(dtype, np.dtype) and SCANNERS[dtype.type] else None
+
+
+def to_host(value: Any) -> Array:
+    """On the CPU this shares the buffer, which cannot be donated for as long as it is held."""
+    if number_type(value) is None:
+        return np.broadcast_to(np.empty((), object), getattr(value, "shape", ()))
+    return np.asarray(value)
+
+
+def is_local(array: Any) -> bool:
+    """Whether NumPy can read it without a transfer."""
+    return len(array.sharding.device_set) == 1 and array.platform() == "cpu"
+
+
+def spare_copy(value: Any) -> Any:
+    return np.array(value) if type(value) is private.Array and is_local(value) else jnp.copy(value)
+
+
+@jax.jit
+def _norms_on_device(arrays: list[Any]) -> Any:
+    """NaN for one that is not finite, and Inf for one whose squares only overflow."""
+    norms = [jnp.linalg.norm(jnp.abs(each).astype(jnp.float32).ravel()) for each in arrays]
+    return jnp.stack([jnp.where(jnp.isfinite(a).all(), n, np.nan) for a, n in zip(arrays, norms, strict=True)])
+
+
+def norms_of(values: Sequence[Any]) -> list[float | None]:
+    """As `scan` gives them. Waits for the values, and fetches one answer for all that share their devices."""
+    norms: list[float | None] = [UNMEASURED] * len(values)
+    remote: dict[object, list[int]] = {}
+    for position, value in enumerate(values):
+        if number_type(value) is None or not is_inexact(value.dtype):
+            continue
+        if type(value) is not private.Array or is_local(value):
+            norms[position] = scan(np.asarray(value))
+        else:
+            remote.setdefault(frozenset(value.sharding.device_set), []).append(position)
+    for positions in remote.values():
+        found = jax.device_get(_norms_on_device([values[position] for position in positions])).tolist()
+        for position, norm in zip(positions, found, strict=True):
+            norms[position] = None if math.isnan(norm) else norm if norm < math.inf else UNMEASURED
+    return norms
+
+
+class Held(weakref.ref[Any]):
+    """One of the program's arrays. They never change, so each has one node for life."""
+
+    __slots__ = ("node", "taint")
+    root = None
+    # A weak reference compares and hashes as its referent does.
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+    node: Node
+    taint: Taint | None
+
+
+class Arrays:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._held: dict[int, Held] = {}
+        self._limit, self._label_bytes = _MIN_SWEEP, 0
+
+    def find(self, value: Any) -> Held | None:
+        held = self._held.get(id(value))
+        return held if held is not None and held() is value else None
+
+    def hold(self, value: Any, node: Node, taint: Taint | None = None) -> Held:
+        held = self._held[id(value)] = Held(value)
+        held.node, held.taint = node, taint
+        self._label_bytes += taint.labels.nbytes if taint else 0
+        if len(self._held) > self._limit or self._label_bytes > _SWEEP_BYTES:
+            self._held = {key: each for key, each in self._held.items() if each() is not None}
+            self._limit, self._label_bytes = 2 * len(self._held) + _MIN_SWEEP, 0
+        return held

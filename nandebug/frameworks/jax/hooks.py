@@ -1,0 +1,236 @@
+"""What stands in for a compiled call, for the ways out of an array, and for JAX's calls back into Python."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import jax
+
+from nandebug.frameworks.jax import callbacks, lanes, private
+from nandebug.frameworks.jax.arrays import norms_of, spare_copy
+from nandebug.frameworks.jax.calls import Call
+from nandebug.frameworks.jax.observer import JaxObserver
+from nandebug.frameworks.modes import FREE, NESTED, thread, unrecorded
+from nandebug.frameworks.numpy.hooks import hide_our_frames
+from nandebug.frameworks.numpy.steps import guarded
+from nandebug.graph.node import How
+from nandebug.recording import workers
+from nandebug.recording.frames import hidden, is_user_file
+
+Function = Callable[..., Any]
+
+
+@hidden
+def _observers() -> list[Any]:
+    if thread.mode is not FREE:
+        return []
+    hosts = workers.listeners()
+    return [host.companions["jax"] for host in hosts if "jax" in host.companions]
+
+
+@hidden
+def _tell(observers: list[JaxObserver], event: Function, *args: Any) -> None:
+    for observer in observers:
+        unrecorded(guarded, observer.host, event, observer, *args)
+
+
+def _around(describe: Callable[..., Call | None]) -> Callable[[Function], Function]:
+    """For a function that runs compiled code. It runs just as it was called, and its result is returned as it is."""
+
+    def wrap(original: Function) -> Function:
+        @functools.wraps(original)
+        @hidden
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            observers = _observers() if private.is_evaluating() else None
+            call = unrecorded(describe, sys._getframe(1), args, kwargs) if observers else None
+            try:
+                if call is None or observers is None:
+                    return original(*args, **kwargs)
+                try:
+                    callbacks.running.append(call.log)
+                    start = perf_counter()
+                    result = original(*args, **kwargs)
+                    # With no lock held, since a callback on another thread may need it before the result is ready.
+                    finished = unrecorded(_finish, call, result)
+                    call.seconds = perf_counter() - start
+                finally:
+                    callbacks.running[:] = [log for log in callbacks.running if log is not call.log]
+            except BaseException as error:
+                hide_our_frames(error, 1)
+                if call and observers and isinstance(error, Exception):
+                    _tell(observers, JaxObserver.failed, call)
+                raise
+            if finished:
+                _tell(observers, JaxObserver.returned, call)
+            return result
+
+        return hook
+
+    return wrap
+
+
+def _finish(call: Call, result: Any) -> bool:
+    call.outputs, call.structure = jax.tree.flatten(result)
+    try:
+        if any(isinstance(each, jax.core.Tracer) for each in call.outputs):
+            return False
+        call.norms = norms_of(call.outputs)
+        if all(norm is not None and norm < 0 for norm in call.norms):
+            _wait_for(call.outputs)
+    except (jax.errors.JaxRuntimeError, BufferError):
+        return False  # the computation failed, which the program learns when it uses the result
+    return True
+
+
+def _wait_for(outputs: list[Any]) -> None:
+    """Nothing was scanned, and the call's callbacks may be still to come."""
+    if outputs:
+        jax.block_until_ready(outputs)  # type: ignore[no-untyped-call]
+    else:
+        jax.effects_barrier()  # type: ignore[no-untyped-call]
+
+
+def _spares(donated: Any) -> dict[int, Any]:
+    arrays = (leaf for leaf in jax.tree.leaves(donated) if isinstance(leaf, jax.Array) and not leaf.is_deleted())
+    return {id(array): spare_copy(array) for array in arrays}
+
+
+@_around
+def jitted(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    function, args = args[0], args[1:]
+    if not private.runs_compiled(function):
+        return None
+    call = Call(
+        getattr(function, "__name__", "jit"), (args, kwargs), partial(private.traced, function, args, kwargs), frame
+    )
+    if donated := private.donated(function, args, kwargs):
+        call.spares = _spares(donated)
+    return call
+
+
+@_around
+def transformed(frame: Any, args: tuple[Any, ...], params: dict[str, Any]) -> Call:
+    donated = [arg for arg, donates in zip(args, params["donated_invars"], strict=True) if donates]
+    return Call(params["name"], args, lambda: (params["jaxpr"], list(args)), frame, _spares(donated))
+
+
+@_around
+def ahead_of_time(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    compiled, given = args[0], (args[1:], kwargs)
+    leaves = jax.tree.leaves(given)
+    donated = [leaf for leaf, info in zip(leaves, jax.tree.leaves(compiled.args_info), strict=False) if info.donated]
+    name, jaxpr = _sources.get(compiled, ("a compiled function", None))
+    trace = (lambda: (jaxpr, leaves)) if jaxpr and len(jaxpr.in_avals) == len(leaves) else None
+    return Call(name, given, trace, frame, _spares(donated))
+
+
+# The name and jaxpr behind each stage of `jit(f).lower(x).compile()`.
+_sources: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def staging(original: Function) -> Function:
+    @functools.wraps(original)
+    @hidden
+    def hook(stage: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(stage, *args, **kwargs)
+        source = (stage.fun_name, stage.jaxpr) if isinstance(stage, jax.stages.Traced) else _sources.get(stage)
+        if source:
+            _sources[result] = source
+        return result
+
+    return hook
+
+
+def putting(original: Function) -> Function:
+    """`device_put` runs no compiled code, so it is told of as a call that returns its arguments."""
+
+    def describe(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        leaves = jax.tree.leaves(args[0] if args else kwargs.get("x"))
+        trace = lambda: (jax.make_jaxpr(lambda *given: given)(*leaves), leaves)  # noqa: E731
+        return Call("device_put", leaves, trace, frame, _spares(leaves) if kwargs.get("donate") else {})
+
+    return _around(describe)(original)
+
+
+def leaving(event: Function, *how: How) -> Callable[[Function], Function]:
+    """For a method that takes an array's numbers out of JAX."""
+
+    def wrap(original: Function) -> Function:
+        @functools.wraps(original)
+        @hidden
+        def hook(array: Any, *args: Any, **kwargs: Any) -> Any:
+            observers, mode = _observers(), thread.mode
+            try:
+                thread.mode = NESTED if observers else mode
+                result = original(array, *args, **kwargs)
+            except BaseException as error:
+                hide_our_frames(error, 1)
+                raise
+            finally:
+                thread.mode = mode
+            if observers and not array.is_deleted():
+                _tell(observers, event, array, *how, result, sys._getframe(1))
+            return result
+
+        return hook
+
+    return wrap
+
+
+def closing_over(original: Function) -> Function:
+    @functools.wraps(original)
+    @hidden
+    def hook(trace: Any, aval: Any, constant: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(constant) is private.Array:
+            _tell(_observers(), JaxObserver.handed_over, constant)
+        return original(trace, aval, constant, *args, **kwargs)
+
+    return hook
+
+
+def batching(original: Function) -> Function:
+    @functools.wraps(original)
+    @hidden
+    def hook(trace: Any, primitive: Any, operands: Any, params: Any, /) -> Any:
+        result = original(trace, primitive, operands, params)
+        if thread.mode is FREE:
+            lanes.note([*operands, *(result if primitive.multiple_results else [result])], sys._getframe(1))
+        return result
+
+    return hook
+
+
+def calling_back(original: Function, *, for_value: bool) -> Function:
+    """A callback is a part of the compiled call, so the ops in it are not recorded by themselves."""
+
+    @functools.wraps(original)
+    @hidden
+    def hook(*args: Any, **params: Any) -> Any:
+        logs, mode = list(callbacks.running), thread.mode
+        try:
+            thread.mode = NESTED if logs else mode
+            results = original(*args, **params)
+            for log in logs:
+                log.returned(params["callback"], args, results) if for_value else log.shown(args)
+            return results
+        finally:
+            thread.mode = mode
+
+    return hook
+
+
+def custom_backward(original: Function) -> Function:
+    """JAX gives the ops of a `custom_vjp`'s backward function the forward line. The user's own keep their lines."""
+
+    @hidden
+    def in_custom_backward(*args: Any, **params: Any) -> Any:
+        if not is_user_file(params["bwd"].debug_info.func_filename or jax.__file__):
+            return original(*args, **params)
+        with private.on_own_lines():
+            return original(*args, **params)
+
+    return in_custom_backward

@@ -1,0 +1,140 @@
+"""Looking inside a call that has run, and making what is found there agree with what it really returned."""
+
+import time
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from nandebug.frameworks.jax.arrays import to_host
+from nandebug.frameworks.jax.calls import Call
+from nandebug.frameworks.jax.catalog import op_named
+from nandebug.frameworks.jax.jaxprs import CannotReplay, contents
+from nandebug.frameworks.jax.loops import LOOPS
+from nandebug.frameworks.jax.operands import Operands, is_array
+from nandebug.frameworks.jax.repeats import Repeats, may_hide
+from nandebug.frameworks.jax.replay import Replay, Value
+from nandebug.frameworks.jax.sites import Scope
+from nandebug.graph import Node, Origin, Site
+from nandebug.graph.node import How
+from nandebug.recording.builder import Builder
+from nandebug.recording.flow import Elements, opaque
+from nandebug.recording.ledger import Ledger
+from nandebug.recording.recorder import _root_mean_square as root_mean_square
+from nandebug.recording.run_up import widest_run_up
+from nandebug.recording.scan import kinds_of
+
+# A `while_loop` may take this long op by op, and this many times as long again as it took compiled.
+PATIENCE_SECONDS, PATIENCE_FACTOR = 60, 1000
+
+
+class Inside:
+    def __init__(self, builder: Builder, operands: Operands, ledger: Ledger) -> None:
+        self._builder, self._operands, self._ledger = builder, operands, ledger
+        self._recorder = builder.recorder
+        self._repeats: WeakKeyDictionary[ClosedJaxpr, Repeats] = WeakKeyDictionary()
+
+    def explain(self, call: Call, scope: Scope, site: Site) -> list[Elements] | None:
+        """The call's outputs with their nodes and labels. None if they are sound, and one node will do."""
+        try:
+            if call.trace is None:
+                raise CannotReplay("it was compiled ahead of time")
+            return self._explain(call, scope, site, *call.trace())
+        except CannotReplay as why:
+            if None not in call.norms:
+                return None
+            self._recorder.unchecked[f"the ops inside {call.name}, since {why}"] = False
+            given = [
+                self._argument(call, leaf, scope).elements for leaf in jax.tree.leaves(call.given) if is_array(leaf)
+            ]
+            return [
+                self._builder.op(op_named(call.name), given, np.array(to_host(each)), site, output=i, source="library")
+                for i, each in enumerate(call.outputs)
+            ]
+
+    def _argument(self, call: Call, leaf: Any, scope: Scope, aval: Any = None) -> Value:
+        return self._operands.value(leaf, aval, scope, call.spares.get(id(leaf)))
+
+    def _explain(
+        self, call: Call, scope: Scope, site: Site, jaxpr: ClosedJaxpr, flat: list[Any]
+    ) -> list[Elements] | None:
+        found, recorder = contents(jaxpr.jaxpr), self._recorder
+        if found.mutates:
+            raise CannotReplay("it writes to a Ref, which must not happen twice")
+        if len(jaxpr.out_avals) != len(call.outputs):
+            raise CannotReplay("it returns types of its own")
+        tainted = self._operands.taints(flat)
+        wanted = getattr(recorder, "strict", False) or call.log.showed_bad or (found.own and recorder.keeps_history)
+        # Missing values go into `argmax` or a cast, and finite garbage comes out.
+        suspect = any(map(may_hide, tainted)) or (any(tainted) and not found.own)
+        if not (wanted or suspect or None in call.norms):
+            return None
+        args = [self._argument(call, leaf, scope, aval) for leaf, aval in zip(flat, jaxpr.in_avals, strict=True)]
+        nodes, taints = tuple(each.node for each in args), [each.elements.taint for each in args]
+        repeats = self._repeats.setdefault(jaxpr, Repeats()) if found.own else None
+        thorough = getattr(recorder, "strict", False) or recorder.keeps_history
+        if repeats and not thorough and (known := repeats.expected(taints)) is not None and repeats.fits(call.outputs):
+            recorder.count_op(site, nodes)
+            outputs = (Elements(to_host(a), a.shape, taint) for a, taint in zip(call.outputs, known, strict=True))
+            return [self._builder.handed_on(each, site, op_named(call.name), nodes) for each in outputs]
+
+        calls = recorder.passes[site].count if site in recorder.passes else 0
+        for node, name in zip(nodes, jaxpr.jaxpr.debug_info.arg_names or (), strict=False):
+            node.name = node.name or (name if found.own and node.op != "constant" else None) or None
+        deadline = time.monotonic() + PATIENCE_SECONDS + PATIENCE_FACTOR * call.seconds
+        replay = Replay(
+            self._builder,
+            self._operands.value,
+            self._shown,
+            LOOPS,
+            call.log,
+            deadline,
+            getattr(recorder, "strict", False),
+        )
+        # The program's own checks must not trip on what it never runs.
+        with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"), np.errstate(all="ignore"):
+            values: list[Value] = replay.inside(jaxpr, op_named(call.name), args, scope)
+        if site not in recorder.passes or recorder.passes[site].count == calls:
+            recorder.count_op(site, nodes)
+        self._date(replay.made, site, calls + 1, nodes if found.own else None)
+        results = [self._reconciled(call, site, values, position) for position in range(len(values))]
+        if repeats:
+            repeats.learn(taints, call.outputs, [each.taint for each in results])
+        return results
+
+    def _shown(self, node: Node, how: How, scope: Scope) -> None:
+        self._ledger.result(node, how, scope.site(how))
+
+    def _date(self, made: list[Origin], site: Site, number: int, args: tuple[Node, ...] | None) -> None:
+        """The earlier calls ran compiled, so all that is known of them is their number and their arguments."""
+        run_up = None
+        if made and args:
+            history = [list(each) for each in self._recorder.passes[site].operands if len(each) == len(args)]
+            sizes = [list(map(root_mean_square, each)) for each in history]
+            run_up = widest_run_up([node.name for node in args], sizes)
+        for origin in made:
+            origin.iteration, origin.run_up = number, origin.run_up or run_up
+            for item in origin.evidence if args is not None else ():
+                item.run_up = []
+
+    def _reconciled(self, call: Call, site: Site, values: list[Value], position: int) -> Elements:
+        """The compiler fuses and rewrites ops, so what it returned may be bad where the ops one by one are not."""
+        builder, real, found = self._builder, to_host(call.outputs[position]), values[position].elements
+        kinds = kinds_of(real)
+        if np.array_equal(kinds, kinds_of(found.values)):
+            node = values[position].node
+            if node.kept is not None and node.op not in ("input", "constant"):
+                node.kept = np.array(real)[()]
+            return found
+        alike = [each.elements for each in values if may_hide(each.elements.taint)]
+        given = [found] if found.taint or not kinds.any() else [found, *alike]
+        follow = partial(opaque, [each for each in given if kinds.any()], real.ndim)
+        output = builder.op(op_named(call.name), given, np.array(real), site, follow, output=position + 1)
+        assert output.node is not None
+        output.node.output = position if len(values) > 1 else None
+        for origin in builder.made:
+            origin.marks |= {"only_compiled"}
+        return output
