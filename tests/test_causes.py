@@ -341,7 +341,12 @@ def recorded(folder, setting, statement):
     return recording.graph
 
 
-@pytest.mark.parametrize("fix", [fix for fix in FIXES if fix not in ("other_rank", "earlier_gradient")])
+# Their faults are in the tests of several ranks, of ONNX and of JAX.
+JAX_CAUSES = {"not_positive_definite", "singular_matrix", "index_out_of_bounds", "only_when_compiled"}
+ELSEWHERE = {"other_rank", "earlier_gradient", "bad_weight", *JAX_CAUSES}
+
+
+@pytest.mark.parametrize("fix", [fix for fix in FIXES if fix not in ELSEWHERE])
 def test_the_fault_triggers_its_cause_and_the_fix_clears_it(fix, tmp_path):
     slug, words, setting, fault, mended = FAULTS[fix]
     graph = recorded(tmp_path, setting, fault)
@@ -383,7 +388,7 @@ def test_more_faults_in_torch(fault, cause, tmp_path):
 def test_the_docs_list_every_cause():
     listed = set(re.findall(r"^\| `(\w+)`", (Path(__file__).parents[1] / "docs/causes.md").read_text(), re.MULTILINE))
     roots = {"underflow", "saturation", "cancellation", "rounding", "constant_column", "lost_epsilon", "other_rank"}
-    assert listed == {slug for slug, *_ in FAULTS.values()} | roots
+    assert listed == {slug for slug, *_ in FAULTS.values()} | roots | JAX_CAUSES
 
 
 @pytest.mark.parametrize("size", [2, 10_000])

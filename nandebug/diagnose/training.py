@@ -85,7 +85,8 @@ def _selector_behind(node: Node, levels: int = 8) -> Node | None:
     if node.site is None or node.site.phase != "backward":
         return None
     if node.op in ops.BRANCHES and (node.site.derivative or "").lower().startswith(("where", "maskedfill", "select")):
-        return node
+        # The user sees no branch in a library's `relu`.
+        return None if node.site.library and node.site.library.package == "jax" else node
     if node.cut or not levels or node.op not in _KEEPS_ZERO:
         return None
     factors = node.operands[: 2 if node.op == "multiply" else 1]

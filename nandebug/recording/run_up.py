@@ -1,15 +1,20 @@
 """The run-up of compiled code, where only the arguments of each pass were seen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from nandebug.graph import Evidence
+from nandebug.graph import Evidence, Origin
 
 
-def widest_run_up(names: Sequence[str | None], passes: Sequence[Sequence[float | None]]) -> Evidence | None:
-    """The argument whose size changed most. Each pass gives the root mean square of each argument."""
-    best, widest = None, 1.0
-    for name, sizes in zip(names, zip(*passes, strict=True), strict=False):
+def note_growth(
+    origins: Iterable[Origin], names: Sequence[str | None], passes: Sequence[Sequence[float | None]]
+) -> None:
+    """Give each overflow the argument that grew most. A pass has the root mean square of each argument."""
+    overflows = [o for o in origins if o.kind == "inf" and not any("all_zero" in e.traits for e in o.evidence)]
+    best, largest = None, 2.0
+    for name, sizes in zip(names, zip(*passes, strict=True), strict=False) if overflows else ():
         known = [size for size in sizes if size]
-        if name and len(known) > 2 and max(known) / min(known) > widest:
-            best, widest = Evidence(name, 0, frozenset(), run_up=list(sizes)), max(known) / min(known)
-    return best
+        # An optimizer's moments grow from next to nothing in every run.
+        if name and len(known) > 2 and (growth := known[-1] / max(known[0], 0.1)) > largest:
+            best, largest = Evidence(name, 0, frozenset(), run_up=list(sizes)), growth
+    for origin in overflows:
+        origin.run_up = origin.run_up or best

@@ -6,7 +6,7 @@ from nandebug.diagnose.causes import explain
 from nandebug.diagnose.training import derivative_of
 from nandebug.diagnose.verdict import Diagnosis, Finding
 from nandebug.graph import Origin, Site
-from nandebug.render.text import help_for
+from nandebug.render.words import help_for
 
 
 def to_dict(diagnosis: Diagnosis) -> dict[str, Any]:
@@ -44,6 +44,7 @@ def _origin(origin: Origin | None) -> dict[str, Any] | None:
         "op": node.op,
         "name": node.name,
         **_place(node.site),
+        "cell": node.site and node.site.cell,
         "function": node.site and node.site.function,
         "phase": node.site.phase if node.site and origin.source == "computed" else "input",
         "module": node.site and node.site.module,

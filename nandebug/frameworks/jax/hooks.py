@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 import jax
+import numpy as np
 
 from nandebug.frameworks.jax import callbacks, lanes, private
 from nandebug.frameworks.jax.arrays import norms_of, spare_copy
@@ -156,8 +157,8 @@ def putting(original: Function) -> Function:
     return _around(describe)(original)
 
 
-def leaving(event: Function, *how: How) -> Callable[[Function], Function]:
-    """For a method that takes an array's numbers out of JAX."""
+def telling(event: Function, *how: How) -> Callable[[Function], Function]:
+    """For a method that takes numbers into JAX or out of it. The NumPy ops in it are not the program's."""
 
     def wrap(original: Function) -> Function:
         @functools.wraps(original)
@@ -172,13 +173,24 @@ def leaving(event: Function, *how: How) -> Callable[[Function], Function]:
                 raise
             finally:
                 thread.mode = mode
-            if observers and not array.is_deleted():
+            if observers and result is not array:
                 _tell(observers, event, array, *how, result, sys._getframe(1))
             return result
 
         return hook
 
     return wrap
+
+
+def converting(original: Function) -> Function:
+    told = telling(JaxObserver.from_numpy)(original)
+
+    @hidden
+    def hook(value: Any) -> Any:
+        is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
+        return told(value) if is_plain or (type(value) is float and value - value != 0) else original(value)
+
+    return hook
 
 
 def closing_over(original: Function) -> Function:

@@ -24,7 +24,7 @@ from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, opaque
 from nandebug.recording.ledger import Ledger
 from nandebug.recording.recorder import _root_mean_square as root_mean_square
-from nandebug.recording.run_up import widest_run_up
+from nandebug.recording.run_up import note_growth
 from nandebug.recording.scan import kinds_of
 
 # A `while_loop` may take this long op by op, and this many times as long again as it took compiled.
@@ -110,13 +110,12 @@ class Inside:
 
     def _date(self, made: list[Origin], site: Site, number: int, args: tuple[Node, ...] | None) -> None:
         """The earlier calls ran compiled, so all that is known of them is their number and their arguments."""
-        run_up = None
         if made and args:
             history = [list(each) for each in self._recorder.passes[site].operands if len(each) == len(args)]
             sizes = [list(map(root_mean_square, each)) for each in history]
-            run_up = widest_run_up([node.name for node in args], sizes)
+            note_growth(made, [node.name for node in args], sizes)
         for origin in made:
-            origin.iteration, origin.run_up = number, origin.run_up or run_up
+            origin.iteration = number
             for item in origin.evidence if args is not None else ():
                 item.run_up = []
 

@@ -52,10 +52,10 @@ class Companion(JaxObserver):
 
 @functools.cache
 def _type_hooks() -> list[tuple[type, dict[str, Any]]]:
-    ways_out = {name: hooks.leaving(JaxObserver.left, how) for how, names in _LEAVING.items() for name in names.split()}
+    ways_out = {name: hooks.telling(JaxObserver.left, how) for how, names in _LEAVING.items() for name in names.split()}
     planned: dict[type, dict[str, Any]] = {
         private.JitFunction: {"__call__": hooks.jitted},
-        private.Array: ways_out | {"__array__": hooks.leaving(JaxObserver.to_numpy)},
+        private.Array: ways_out | {"__array__": hooks.telling(JaxObserver.to_numpy)},
         jax.stages.Traced: {"lower": hooks.staging},
         jax.stages.Lowered: {"compile": hooks.staging},
         jax.stages.Compiled: {"__call__": hooks.ahead_of_time},
@@ -69,6 +69,7 @@ def _attribute_hooks() -> list[tuple[Any, str, Any]]:
         (private.JIT_UNDER_TRANSFORM, hooks.transformed),
         (private.CLOSED_OVER, hooks.closing_over),
         (private.BATCHED_OP, hooks.batching),
+        *((each, hooks.converting) for each in private.CONVERSIONS),
         *((each, partial(hooks.calling_back, for_value=True)) for each in private.CALLBACKS),
         *((each, partial(hooks.calling_back, for_value=False)) for each in private.DEBUG_CALLBACKS),
     ]

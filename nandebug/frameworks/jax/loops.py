@@ -24,7 +24,7 @@ from nandebug.graph import Node
 from nandebug.recording.blame import Taint
 from nandebug.recording.flow import Elements
 from nandebug.recording.recorder import RUN_UP
-from nandebug.recording.run_up import widest_run_up
+from nandebug.recording.run_up import note_growth
 
 STRIDE = 256  # passes that are tried at once
 
@@ -110,10 +110,9 @@ class _Loop:
         this = step, tuple(each.node for each in outputs)
         for node in (node for node in this[1] if node.id > given[0].node.id) if given else ():
             node.internal = True
-        run_up = widest_run_up(self._names, list(self._sizes)) if len(replay.made) > before else None
+        note_growth(replay.made[before:], self._names, self._sizes)
         for origin in replay.made[before:]:
             self._by_origin.setdefault(origin.key, this)
-            origin.run_up = origin.run_up or run_up
         if self._first is None or not any(node.origins for node in self._first[1]):
             self._first = this
         self._latest, self._must_look = list(this[1]), False

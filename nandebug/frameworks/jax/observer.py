@@ -100,7 +100,7 @@ class JaxObserver:
 
     def left(self, array: Any, how: How, result: Any, frame: FrameType) -> None:
         """It was printed, saved, or turned into `result`."""
-        if place := self._arrive(frame):
+        if not array.is_deleted() and (place := self._arrive(frame)):
             held, host = self._look_at(array, place), self.host
             self.recorder.ops += 1
             if held.node.origins:
@@ -121,6 +121,11 @@ class JaxObserver:
             node = host.inputs.node("numpy", (held.node,), result, place.site)
             node.norm, entry = held.node.norm, host.memory.entry_for(result)
             settle(entry, node, covers(entry, result))
+
+    def from_numpy(self, given: Any, result: Any, frame: FrameType) -> None:
+        """JAX gave a NumPy value or a Python float its own type."""
+        if place := self._arrive(frame):
+            self._read("array", self.operands.converted(given, result, place.site), place)
 
     def handed_over(self, array: Any) -> None:
         """To a function that closes over it, or to code that we cannot see."""

@@ -1,7 +1,7 @@
 """The node and the labels of whatever a call is given: JAX's arrays, NumPy's, and Python's numbers."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from nandebug.frameworks.jax.replay import Value
 from nandebug.frameworks.jax.sites import Scope
 from nandebug.frameworks.numpy.inputs import Holder
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.values import ARRAY, SCALAR, SORTS
+from nandebug.frameworks.numpy.values import INT, SORTS
 from nandebug.graph import Node, Site
 from nandebug.graph.node import Source
+from nandebug.graph.values import Array
 from nandebug.recording import tracer
-from nandebug.recording.blame import Taint
+from nandebug.recording.blame import Taint, misfits
 from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, elementwise
 from nandebug.recording.places import writes_non_finite
@@ -44,11 +45,11 @@ class Operands:
         """Of those that are numbers. A large array that is new to us is scanned only if something goes wrong."""
         holders: list[Any] = []
         for leaf in leaves:
-            if is_array(leaf):
-                holders.append(
-                    self._arrays.find(leaf) or self.meet(leaf, site, lazily=True, spare=spares.get(id(leaf)))
-                )
-            elif SORTS[type(leaf)] in (ARRAY, SCALAR) or type(leaf) in (int, float, complex):
+            if held := self._arrays.find(leaf):
+                holders.append(held)
+            elif is_array(leaf):
+                holders.append(self.meet(leaf, site, lazily=True, spare=spares.get(id(leaf))))
+            elif SORTS[type(leaf)] <= INT or id(leaf) in self._host.memory.scalars:
                 holders.append(self._host.inputs.holder(leaf, lazily=True))
             elif isinstance(leaf, int | float | complex):
                 holders.append(self._host.inputs.holder(np.asarray(leaf).item()))
@@ -98,31 +99,52 @@ class Operands:
         if self._recorder.keeps_values and node.number_type and self._recorder.affords(node, array.nbytes):
             node.kept = np.array(array)[()]
 
+    def converted(self, given: Any, result: Any, site: Site) -> list[Holder]:
+        """Gives `result` the history of the value that it was made from, whose holder is returned."""
+        inputs = self._host.inputs
+        if not (np.ndim(given) or self._known_to_numpy(given)) or number_type(np.asarray(result)) is None:
+            return []
+        holder = inputs.holder(given)
+        elements = Elements(result, np.shape(result), node=holder.node)
+        if holder.node.origins or scan(np.asarray(result)) is None:
+            elements = self._narrowed(inputs.examine(holder, given), np.asarray(result), site)
+        assert elements.node is not None
+        if isinstance(result, np.ndarray):
+            self._arrays.hold(result, elements.node, elements.taint)
+        elif elements.taint:
+            self._host.memory.hold(result, elements.node, elements.taint.only)
+        return [holder]
+
     def value(self, given: Any, aval: Any, scope: Scope, spare: Any = None) -> Value:
         """An argument or a constant of a jaxpr, in the type that the jaxpr takes it in."""
-        host, site = self._host, scope.site("input")
-        if is_array(given):
-            raw = given if spare is None else spare
-            held = self._arrays.find(given) or self.meet(given, site, spare=spare)
+        site, raw = scope.site("input"), given if spare is None else spare
+        if (held := self._arrays.find(given)) or is_array(given):
+            held, values = held or self.meet(given, site, spare=spare), to_host(raw)
             if held.node.nans is None:
                 self.scan_input(held, raw)
-            return Value(raw, Elements(to_host(raw), held.node.shape, held.taint, held.node))
+            elif misfits(held.taint.labels if held.taint else np.zeros((), np.int32), kinds_of(values)).any():
+                held = self.meet(given, site, spare=raw)  # it shares memory with a NumPy array that has changed
+            return Value(raw, Elements(values, values.shape, held.taint, held.node))
         if not isinstance(given, np.ndarray | np.generic | int | float | complex) or number_type(aval) is None:
-            raw = given if spare is None else spare
             return Value(raw, self._builder.input(to_host(raw), site))
         origins = known.node.origins if (known := self._known_to_numpy(given)) else ()
-        computed = any(origin.source not in ("constant", "library") for origin in origins)
-        if np.ndim(given) or computed or isinstance(given, np.generic):
-            elements = host.inputs.examine(host.inputs.holder(given), given)
+        if np.ndim(given) or any(origin.source not in ("constant", "library") for origin in origins):
+            elements = self._host.inputs.examine(self._host.inputs.holder(given), given)
         else:
             elements = self._constant(given, scope)
         with np.errstate(all="ignore"):
             raw = np.array(given, aval.dtype)
-        if (kinds_of(raw) != kinds_of(elements.values)).any():
-            # JAX narrows float64 on the way in.
-            follow = partial(elementwise, [elements], raw.ndim)
-            return Value(raw, self._builder.op("astype", [elements], raw, scope.site("astype"), follow))
-        return Value(raw, Elements(raw, raw.shape, elements.taint, elements.node))
+        return Value(raw, self._narrowed(elements, raw, scope.site("astype")))
+
+    def _narrowed(self, elements: Elements, array: Array, site: Site) -> Elements:
+        """JAX casts float64 to float32 on the way in, which is an op of its own if it overflows."""
+        if np.array_equal(kinds_of(array), kinds_of(elements.values)):
+            taint = elements.taint and Taint(np.array(elements.taint.labels), dict(elements.taint.blames))
+            return Elements(array, array.shape, taint, elements.node)
+        site = _as_cast(site)
+        return self._builder.op(
+            "astype", [elements], np.array(array), site, partial(elementwise, [elements], array.ndim)
+        )
 
     def _constant(self, number: Any, scope: Scope) -> Elements:
         """Made once for each place, so that every pass of a loop has the same origin."""
@@ -140,3 +162,8 @@ class Operands:
                 source = "library" if site.library else "input"
             self._constants[key] = self._builder.input(np.array(array), site, source=source)
         return self._constants[key]
+
+
+@lru_cache(maxsize=1024)
+def _as_cast(site: Site) -> Site:
+    return replace(site, library=None, framework="jax")

@@ -34,6 +34,7 @@ _OPERATOR_OPS = {"/": "divide", "*": "multiply"}
 # Each of these is one primitive, so under `jvp` any other op on its account belongs to its derivative.
 SINGLE = ops.names("sqrt rsqrt cbrt log log1p divide absolute arccos arcsin arccosh arctanh arctan2 tan gammaln")
 _RECOMPUTED = "rematted_computation"
+_OPEN_CALL = re.compile(r"(?:\w+\.)*(\w+)\(")  # of a call that goes on over several lines
 _MODULE_NAME = re.compile(r"[\w./]+")
 CUSTOM_BACKWARD = "in_custom_backward"  # the name of the hook that such a function is called from
 
@@ -197,7 +198,9 @@ def _new_spot(user: Frame | None, libraries: list[Frame], outer: Spot | None, cu
             site, library=LibraryCall(package, entry, file, inner.line, inner.function, inner.source.strip())
         )
         # The user knows these, and not the square root that they end in.
-        derivative = next((name for name in ("norm", "std") if inner.function.strip("_") == name), called)
+        derivative = next(
+            (name for name in ("norm", "std") if inner.function.endswith(name) and package == "jax"), called
+        )
     return Spot(site, user, called, None if custom else derivative, shown)
 
 
@@ -228,7 +231,9 @@ def _called(frame: Frame) -> str | None:
         sign = instruction.argrepr.removeprefix("bool(").removesuffix(")")
         sign = sign.removesuffix("=") if instruction.opname == "BINARY_OP" else sign
         return _OPERATORS.get(sign, sign)
-    return callee_of(site_of(*frame))
+    site = site_of(*frame)
+    opening = _OPEN_CALL.match(site.source, site.start)
+    return callee_of(site) or (opening[1] if opening else None)
 
 
 def _name_given(site: Site) -> str | None:
