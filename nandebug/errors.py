@@ -28,5 +28,13 @@ class GraphFileError(ValueError):
     """A file is not a graph that this version can open."""
 
 
+class ArrayFileError(ValueError):
+    """A file of arrays is damaged."""
+
+
+class UnreadableError(ArrayFileError):
+    """A file of arrays may be sound, but cannot be read safely here."""
+
+
 class UnsupportedPythonError(RuntimeError):
     """This interpreter does not lay out its objects in the way that the NumPy hooks need."""

@@ -1,11 +1,12 @@
 """What `check` returns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from nandebug.diagnose.verdict import Diagnosis, Finding, Verdict, diagnose
 from nandebug.graph import Graph, Origin
-from nandebug.render import json, text, words
+from nandebug.render import arrays, json, text, words
 
 
 class Report:
@@ -46,6 +47,22 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report: {words.headline(self.findings[0]) if self.findings else self.verdict}>"
+
+
+class ArraysReport(Report):
+    """The verdict on a file of arrays, whose graph has a node for each."""
+
+    def __init__(self, graph: Graph, infs: bool = True) -> None:
+        # No op ever ran, so there is no call to say that none was recorded.
+        super().__init__(replace(diagnose(graph, infs=infs), unchecked=graph.unchecked))
+        self.arrays = graph.ops
+        self.is_plain = self.verdict == "clean" and not self.harmless
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"arrays": arrays.to_list(self._diagnosis)}
+
+    def to_text(self, *, colour: bool = False, columns: int | None = None) -> str:
+        return arrays.render(self._diagnosis, colour, columns)
 
 
 def graph_for_notebook(graph: Graph) -> str:

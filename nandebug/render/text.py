@@ -57,6 +57,13 @@ class Layout:
         """One line, unless the terminal would break it in the middle of a word."""
         return _wrapped(text, indent, indent or "   ", self._columns) if self._columns else [indent + text]
 
+    def row(self, cells: list[str]) -> list[str]:
+        """A table's row, or where that is too wide for the terminal, its first cell with the rest below it."""
+        if not self._columns or _columns("  ".join(cells)) <= self._columns:
+            return ["  ".join(cells)]
+        first, *rest = (cell.rstrip() for cell in cells)
+        return [first, *self.line("  ".join(rest), "   ")]
+
     def _labelled(self, label: str, lines: list[str], fg: str | None = None) -> list[str]:
         return [paint(label, self._colour, fg=fg, bold=True) + lines[0].removeprefix(label), *lines[1:]]
 

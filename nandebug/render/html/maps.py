@@ -89,11 +89,8 @@ def _pattern(spots: Spots, shape: tuple[int, ...]) -> tuple[str, str]:
     if spots.diagonal:
         return "On the diagonal.", "diagonal"
     if len(shape) == 1:
-        known = _indices(spots.axes[0])
-        return (
-            f"Elements {known}." if known else f"Scattered from {spots.axes[0].first[0]} to {spots.axes[0].last}.",
-            "",
-        )
+        (axis,) = spots.axes
+        return f"Elements {_indices(axis) or f'here and there from {axis.first[0]} to {axis.last}'}.", ""
     partial = [number for number, axis in enumerate(spots.axes) if axis.count < shape[number]]
     kinds = {0: "row", len(shape) - 1: "column"}
     if partial and spots.count == math.prod(axis.count for axis in spots.axes):

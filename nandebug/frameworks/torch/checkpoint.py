@@ -1,0 +1,122 @@
+"""The tensors and numbers in a file that `torch.save` wrote. It is loaded only with `weights_only`."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nandebug.errors import ArrayFileError, UnreadableError
+from nandebug.frameworks.stored.tally import PIECE_BYTES, Found, Tally
+from nandebug.frameworks.torch.tensors import dense_part, number_type, to_array
+from nandebug.graph.values import Array
+from nandebug.recording.scan import is_inexact
+
+MAX_NESTING = 100
+# A view can repeat a few stored numbers any number of times.
+MAX_REPEATED = 1 << 28
+
+
+def read(path: Path) -> Iterator[Found]:
+    stack: list[tuple[tuple[str, ...], Any]] = [((), _load(path))]
+    seen: dict[int, Any] = {}  # holding each keeps its id from being used again
+    while stack:
+        keys, value = stack.pop()
+        name = ".".join(keys) or path.stem
+        if len(keys) > MAX_NESTING:
+            raise ArrayFileError(f"{path} is nested more than {MAX_NESTING} deep, which is the limit")
+        if isinstance(value, float | complex):
+            yield _numbers(name, value)
+        elif id(value) in seen:
+            continue
+        elif isinstance(value, torch.Tensor) and not value.is_nested:
+            yield _tensor(name, seen.setdefault(id(value), value))
+        elif isinstance(value, list | tuple) and {type(item) for item in value} == {float}:
+            yield _numbers(name, seen.setdefault(id(value), value))
+        elif isinstance(value, Mapping | list | tuple | set | torch.Tensor):
+            seen[id(value)] = value
+            parts = value.unbind() if isinstance(value, torch.Tensor) else value
+            items = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
+            stack += reversed([((*keys, _label(key)), item) for key, item in items])
+        elif torch.is_storage(value):
+            yield f"`{name}` is a bare storage"
+
+
+def _label(key: object) -> str:
+    return str(key) if isinstance(key, str | int | float) else f"<{type(key).__name__}>"
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # the older format cannot be mapped
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except MemoryError:
+        raise
+    except Exception as error:
+        # An unpickler that is given damaged bytes can raise anything.
+        raise _refusal(path, error) from error
+
+
+def _refusal(path: Path, error: Exception) -> ArrayFileError:
+    """PyTorch's own message runs to paragraphs, and advises loading the file unsafely."""
+    text = str(error)
+    if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", text)):
+        return UnreadableError(
+            f"{path} refers to {needed[1]}, which weights_only refuses: loading it could run code. "
+            "Save only tensors and plain values, such as a state_dict"
+        )
+    if "TorchScript" in text:
+        return UnreadableError(f"{path} is a TorchScript program, which weights_only refuses. Save its state_dict")
+    if "unable to mmap" in text:
+        return UnreadableError(f"{path} is more than this machine will map into memory")
+    reason = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0].partition(". ")[0]
+    return ArrayFileError(f"{path} is damaged, or is not a PyTorch checkpoint: {reason or type(error).__name__}")
+
+
+def _numbers(name: str, value: Any) -> Tally:
+    array = np.array(value)
+    tally = Tally(name, array.shape, array.dtype)
+    # A scheduler's `best`, or a limit that is switched off, is Inf on purpose.
+    tally.inf_source = "constant"
+    tally.add(array)
+    return tally
+
+
+def _tensor(name: str, tensor: torch.Tensor) -> Found:
+    tensor, shape, locate = tensor.detach(), tuple(tensor.shape), None
+    if tensor.layout is not torch.strided and not tensor.is_meta:
+        tensor = tensor.to_sparse(layout=torch.sparse_coo).coalesce()
+        indices, tensor = to_array(tensor.indices()), tensor.values()
+
+        def locate(positions: Array) -> Array:
+            entry, *within = np.unravel_index(positions, tuple(tensor.shape))
+            return np.array([*indices[:, entry], *within])
+
+    if tensor.numel() > MAX_REPEATED and not tensor.is_meta and tensor.nbytes > tensor.untyped_storage().nbytes():
+        return f"`{name}` is a view that repeats its numbers to more than {MAX_REPEATED:,} elements"
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    if dense_part(tensor) is None:
+        return f"`{name}` has no numbers that can be read ({tensor.dtype} on {tensor.device})"
+    dtype = np.dtype(number_type(tensor.dtype))
+    tally = Tally(name, shape, dtype, locate)
+    for piece in _pieces(tensor) if is_inexact(dtype) else ():
+        tally.add(to_array(piece))
+    return tally
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """In row-major order, whatever its strides."""
+    if tensor.nbytes <= PIECE_BYTES:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _pieces(tensor[0])
+    else:
+        step = max(PIECE_BYTES * len(tensor) // tensor.nbytes, 1)
+        for start in range(0, len(tensor), step):
+            yield from _pieces(tensor[start : start + step])

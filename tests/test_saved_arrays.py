@@ -1,0 +1,240 @@
+"""`nandebug check` on files of arrays."""
+
+import argparse
+import json
+import random
+import resource
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.torch
+import scipy.sparse
+import torch
+
+from nandebug.cli import main
+from nandebug.frameworks.stored import tally
+from nandebug.frameworks.torch import checkpoint
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch, tmp_path):
+    """So that every array here is read in several."""
+    monkeypatch.chdir(tmp_path)
+    for module in (tally, checkpoint):
+        monkeypatch.setattr(module, "PIECE_BYTES", 40)
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["nandebug", "check", *words])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def listed(check):
+    def run(*words):
+        arrays = json.loads(check("--json", "-", *words)[1])["arrays"]
+        return {a["name"]: (a["nans"], a["infs"], a["first_nan"], a["first_inf"]) for a in arrays}
+
+    return run
+
+
+def spoiled(shape=(6, 8), dtype=np.float32, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.choice([0, 1, np.nan, np.inf, -np.inf], shape, p=[0.5, 0.25, 0.15, 0.05, 0.05]).astype(dtype)
+
+
+def truth(array):
+    nans, infs = np.argwhere(np.isnan(array)).tolist(), np.argwhere(np.isinf(array)).tolist()
+    return len(nans), len(infs), min(nans, default=None), min(infs, default=None)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["f2", "f4", ">f8", "c8", "g"])
+def test_dense_arrays(listed, dtype, order):
+    for seed, shape in enumerate([(50,), (6, 8), (3, 4, 5)]):
+        array = np.asarray(spoiled(shape, dtype, seed), order=order)
+        np.save("x.npy", array)
+        np.savez_compressed("both.npz", good=np.ones(3), bad=array, counts=np.arange(3), words=np.array(["nan"]))
+        assert listed("x.npy", "both.npz") == {"x": truth(array), "bad": truth(array)}
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "dia", "coo of 3 axes", "csr of 1 axis"])
+def test_sparse_matrices(listed, form):
+    for seed in range(5):
+        dense = spoiled({"coo of 3 axes": (3, 4, 5), "csr of 1 axis": (40,)}.get(form, (6, 8)), seed=seed)
+        matrix = scipy.sparse.coo_array(dense).asformat(form[:3])
+        scipy.sparse.save_npz("m.npz", matrix.tobsr((2, 4)) if form == "bsr" else matrix)
+        assert listed("m.npz") == {"m": truth(dense)}
+
+
+def test_what_is_stored_outside_a_sparse_matrix_does_not_count(check):
+    scipy.sparse.save_npz("dia.npz", scipy.sparse.dia_array(([[np.nan, 1]], [1]), shape=(2, 2)))
+    np.savez("csr.npz", format=b"csr", shape=(1, 2), data=[1, np.nan], indices=[0, 1], indptr=[0, 1])
+    assert check("dia.npz", "csr.npz")[0] == 0
+
+
+def test_a_huge_sparse_matrix_is_never_made_dense(listed):
+    size = 10**9
+    matrix = scipy.sparse.coo_array(([np.nan, np.nan], ([size - 1, 5], [0, 9])), shape=(size, size))
+    scipy.sparse.save_npz("m.npz", matrix)
+    assert listed("m.npz") == {"m": (2, 0, [5, 9], None)}
+
+
+def test_records_and_arrays_saved_one_after_another(listed):
+    table = np.zeros((5, 2), [("id", "i4"), ("温度", "f4"), ("place", [("xy", "f8", (2,))])], order="F")
+    table["温度"][[4, 3], [0, 1]] = np.nan
+    table["place"]["xy"][2, 1, 1] = np.inf
+    with open("t.npy", "wb") as file, pytest.warns(UserWarning, match="format 3.0"):  # noqa: PTH123
+        for array in (table, np.ones(2), np.float32("nan")):
+            np.save(file, array)
+    expected = {"t.温度": (2, 0, [3, 1], None), "t.place.xy": (0, 1, None, [2, 1, 1]), "t #3": (1, 0, [], None)}
+    assert listed("t.npy") == expected
+
+
+@pytest.mark.parametrize("dtype", "float64 float16 bfloat16 float8_e5m2 float8_e4m3fn complex64".split())  # noqa: SIM905
+def test_tensors_of_each_type(listed, dtype):
+    bad = torch.from_numpy(spoiled()).to(getattr(torch, dtype))
+    tensors = {"bad": bad, "good": torch.ones(3).to(bad.dtype), "steps": torch.arange(3), "none": torch.ones(0, 2)}
+    safetensors.torch.save_file(tensors, "m.safetensors", {"format": "pt"})
+    torch.save(tensors, "m.pt")
+    assert listed("m.safetensors") == listed("m.pt") == {"bad": truth(bad.to(torch.complex128).numpy())}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_a_nested_checkpoint(listed, as_zip):
+    array, loop = spoiled(), []
+    bad = torch.from_numpy(array)
+    loop += [loop, torch.nn.Parameter(bad)]
+    state = {
+        "model": {"turned": bad.T, "coo": bad.to_sparse(), "rows": bad.to_sparse(1), "csr": bad.to_sparse_csr()},
+        "optimizer": {"state": {0: {"exp_avg": bad[:, ::2]}}, "groups": [{"lr": 0.1, "limit": float("inf")}]},
+        "losses": [1.0, float("nan")],
+        "loop": loop,
+    }
+    torch.save(state, "last.pth.tar", _use_new_zipfile_serialization=as_zip)
+    assert listed("last.pth.tar") == {
+        **dict.fromkeys(["model.coo", "model.rows", "model.csr", "loop.1"], truth(array)),
+        "model.turned": truth(array.T),
+        "optimizer.state.0.exp_avg": truth(array[:, ::2]),
+        "losses": (1, 0, [1], None),
+    }
+
+
+def test_a_healthy_checkpoint_with_a_scheduler_is_clean(check):
+    model = torch.nn.Linear(2, 2)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.Adam(model.parameters()))
+    torch.save({"model": model.state_dict(), "scheduler": scheduler.state_dict()}, "last.ckpt")
+    status, out, _ = check("last.ckpt")
+    assert (status, "harmless: Inf in `scheduler.best`" in out) == (0, True)
+
+
+def test_the_text_and_the_status(check):
+    np.savez("a.npz", **{"w\x1b[2J": [[1, np.nan], [np.nan, 1]], "mask": [0, -np.inf], "ok": [1.0]})
+    assert check("a.npz")[:2] == (
+        1,
+        "NaN and Inf in 2 of 3 arrays\n"
+        "w\\x1b[2J  <NANS: SOME> <INFS: NONE>  float64 (2, 2)  2 NaN, first at [0, 1]\n"
+        "mask      <NANS: NONE> <INFS: SOME>  float64 (2,)    1 -Inf at [1]\n",
+    )
+    np.save("mask.npy", [0, -np.inf])
+    assert (check("mask.npy")[0], check("--no-infs", "mask.npy")[0]) == (1, 0)
+
+
+class Planted:
+    def __reduce__(self):
+        return open, ("ran.txt", "w")
+
+
+def test_nothing_is_unpickled(check, tmp_path):
+    torch.save({"w": torch.ones(1), "x": Planted()}, "m.pt")
+    np.save("o.npy", np.array([Planted()]))
+    np.savez("o.npz", w=np.ones(1), o=np.array([Planted()]))
+    assert [check(name)[0] for name in ("m.pt", "o.npy", "o.npz", ".")] == [2, 2, 3, 3]
+    assert not (tmp_path / "ran.txt").exists()
+
+
+def test_what_cannot_be_read_is_never_called_clean(check):
+    np.save("raw.npy", np.zeros(2, "V2"))
+    np.save("words.npy", np.array(["a"]))
+    torch.save({"w": torch.ones(1), "meta": torch.ones(1, device="meta")}, "meta.pt")
+    torch.save(torch.ones(1).expand(10**6, 10**6), "repeated.pt")
+    assert [check(name)[0] for name in ("raw.npy", "words.npy", "meta.pt", "repeated.pt")] == [3] * 4
+
+
+def test_a_folder(check, tmp_path):
+    for folder in ("run é/shards", "run é/.venv"):
+        (tmp_path / folder).mkdir(parents=True)
+    for number in range(3):
+        np.save(f"run é/shards/{number}.npy", [1.0, np.nan if number == 1 else 2])
+    np.save("run é/.venv/theirs.npy", [np.nan])
+    torch.save(argparse.Namespace(lr=1), "run é/training_args.bin")
+    (tmp_path / "run é/tokens.bin").write_bytes(b"\1\2\3")
+    status, out, _ = check("run é")
+    titles = [line for line in out.splitlines() if line.startswith("==")]
+    assert (status, titles) == (1, ["== run é/shards/1.npy", "== run é/training_args.bin", "== 2 other files"])
+    assert "refers to argparse.Namespace" in out
+
+
+def test_without_torch_only_checkpoints_are_refused(python):
+    safetensors.torch.save_file({"w": torch.tensor([np.nan]).bfloat16()}, "m.safetensors")
+    scipy.sparse.save_npz("m.npz", scipy.sparse.csr_array([[np.nan]]))
+    torch.save(torch.ones(1), "m.pt")
+    blocked = "import sys; sys.modules.update(scipy=None, torch=None, safetensors=None)"
+    ran = python("-c", f"{blocked}; from nandebug.cli import main; main()", "check", ".")
+    assert (ran.status, ran.out.count("NaN in 1 of 1"), "needs torch" in ran.out) == (1, 2, True)
+
+
+SAVERS = {
+    "x.npy": lambda name: np.save(name, spoiled()),
+    "x.npz": lambda name: np.savez_compressed(name, x=spoiled()),
+    "sparse.npz": lambda name: scipy.sparse.save_npz(name, scipy.sparse.csr_array(spoiled()), compressed=False),
+    "x.safetensors": lambda name: safetensors.torch.save_file({"x": torch.from_numpy(spoiled())}, name),
+    "x.pt": lambda name: torch.save({"x": torch.from_numpy(spoiled())}, name),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_damage_gets_one_line(check, tmp_path, name):
+    SAVERS[name](name)
+    whole, rng = (tmp_path / name).read_bytes(), random.Random(0)
+    for length in (0, 3, 9, 40, len(whole) // 2, len(whole) - 1):
+        (tmp_path / name).write_bytes(whole[:length])
+        status, out, err = check(name)
+        assert (status, out, len(err.splitlines()), f"{name} is damaged" in err) == (2, "", 1, True)
+    for _ in range(150):
+        changed = bytearray(whole)
+        changed[rng.randrange(len(whole))] = rng.randrange(256)
+        (tmp_path / name).write_bytes(changed)
+        status, _, err = check(name)
+        assert len(err.splitlines()) == (status == 2)
+
+
+def test_shapes_and_indices_that_lie(check, tmp_path):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 4]}}).encode()
+    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with zipfile.ZipFile("w.npz", "w") as archive, archive.open("w.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (10**12,)})
+    np.savez("csr.npz", format=b"csr", shape=(1, 2), data=[np.nan], indices=[7], indptr=[0, 1])
+    assert [check(name)[0] for name in ("w.safetensors", "w.npz", "csr.npz")] == [2] * 3
+
+
+def test_files_larger_than_memory(cli, tmp_path):
+    count, limit = 1 << 28, 600 << 20
+    np.lib.format.open_memmap("big.npy", "w+", np.float32, (count,))[-1] = np.nan
+    header = json.dumps({"w": {"dtype": "F32", "shape": [count], "data_offsets": [0, 4 * count]}}).encode()
+    with (tmp_path / "big.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(4 * (count - 1), 1)
+        file.write(np.float32("nan").tobytes())
+    one_thread = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": ":".join(sys.path)}
+    ran = cli("check", ".", env=one_thread, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (limit, limit)))
+    assert (ran.status, ran.out.count(f"1 NaN at [{count - 1}]")) == (1, 2)
