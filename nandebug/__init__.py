@@ -34,7 +34,7 @@ __all__ = [
 # Loaded on first use: pytest imports this package in every run, and must not get NumPy with it.
 _HOMES = {
     "api": ("allow", "check", "check_array", "name", "record", "watch"),
-    "derivatives": ("grad", "jvp"),
+    "derivatives": ("DerivativeError", "grad", "jvp"),
     "models": ("from_pytensor",),
     "errors": ("GraphFileError", "NonFiniteError", "NonFiniteWarning", "UncheckedWarning"),
     "graph": ("Graph", "Node", "load"),

@@ -74,7 +74,7 @@ class watch:
         self._open: list[Session] = []
 
     def __enter__(self) -> Watched:
-        session = Session()
+        session = Session(strict=self._strict)
         if self._action == "raise":
             session.listen(partial(_protect_weights, weakref.ref(session), self._save, self._strict, self._infs))
         session.start()

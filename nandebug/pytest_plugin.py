@@ -62,7 +62,7 @@ class Checker:
         self._checked = self._failure = None
         if item.get_closest_marker("allow_nan") is None:
             claim_for_user(str(item.path))
-            self._session = Session(keep_values=self._folder is not None, scope="test")
+            self._session = Session(keep_values=self._folder is not None, scope="test", strict=self._strict)
             self._session.start()
         return (yield)
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import nandebug
 from nandebug.frameworks.torch import private
-from nandebug.frameworks.torch.sites import EAGER
+from nandebug.frameworks.torch.install import EAGER
 
 
 class Everything(nn.Module):

@@ -21,7 +21,7 @@ import scipy.sparse
 
 import nandebug
 from nandebug.errors import UnsupportedPythonError
-from nandebug.frameworks.numpy import modes, patching
+from nandebug.frameworks import modes, patching
 
 TYPES = [
     float,

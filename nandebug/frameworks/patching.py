@@ -1,12 +1,11 @@
 """Hooking compiled types and functions, and putting them back. Every use of CPython's object layout is here."""
 
-import contextlib
 import ctypes
 import gc
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from nandebug.errors import UnsupportedPythonError
@@ -36,16 +35,15 @@ def _address(cls: type, field: int) -> int:
     return id(cls) + _FIRST_FIELD + field * _WORD
 
 
-def _word(address: int) -> ctypes.c_size_t:
-    return ctypes.c_size_t.from_address(address)
+_word_at = ctypes.c_size_t.from_address
 
 
 @cache
 def _flags(cls: type) -> ctypes.c_ulong:
-    if sys.implementation.name == "cpython" and _word(id(cls) + _TYPE_OF_OBJECT).value == id(type(cls)):
+    if sys.implementation.name == "cpython" and _word_at(id(cls) + _TYPE_OF_OBJECT).value == id(type(cls)):
         flags = ctypes.c_ulong.from_address(_address(cls, _FLAGS))
         same_flags = flags.value | _VALID_VERSION == cls.__flags__ | _VALID_VERSION
-        if same_flags and _word(_address(cls, _BASICSIZE)).value == cls.__basicsize__:
+        if same_flags and _word_at(_address(cls, _BASICSIZE)).value == cls.__basicsize__:
             return flags
     raise UnsupportedPythonError(
         f"nandebug cannot watch NumPy on this Python ({sys.implementation.name} {sys.version.split()[0]}): "
@@ -53,11 +51,10 @@ def _flags(cls: type) -> ctypes.c_ulong:
     )
 
 
-@cache
 def _slot_areas(cls: type) -> dict[int, memoryview]:
     """The memory that `setattr` may change when it is given a special method."""
     spans = {field: (_address(cls, field), 1) for field in (_REPR, _CALL, _STR, _COMPARE, _ITER)}
-    spans |= {field: (_word(_address(cls, field)).value, words) for field, words in _TABLE_WORDS.items()}
+    spans |= {field: (_word_at(_address(cls, field)).value, words) for field, words in _TABLE_WORDS.items()}
     return {
         field: memoryview((ctypes.c_ubyte * (words * _WORD)).from_address(start)).cast("B")
         for field, (start, words) in spans.items()
@@ -86,11 +83,96 @@ def _assign(cls: type, attributes: Mapping[str, Any], slots: Mapping[int, bytes]
         flags.value = flags.value & ~_VECTORCALL | bits
 
 
-def _assign_builtin(cls: type, attributes: Mapping[str, Any]) -> None:
-    """From Python 3.12, `setattr` cannot reach the dictionary of one of the interpreter's own types."""
-    (dictionary,) = gc.get_referents(cls.__dict__)
-    dictionary.update(attributes)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+_type_modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+_subclasses = type.__subclasses__
+
+
+def _family(cls: type) -> list[type]:
+    family = [cls]
+    for member in family:
+        family += _subclasses(member)
+    return family
+
+
+class _Switch:
+    """One type's hooks.
+
+    `setattr` takes microseconds for each name, to work out the slots of the type and its subclasses. So what it did
+    is noted the first time, and written straight in for as long as those classes stay as they were.
+    """
+
+    def __init__(self, cls: type, hooks: Mapping[str, Any]) -> None:
+        self.hooks = hooks
+        self._cls = cls
+        (self._dictionary,) = gc.get_referents(cls.__dict__)
+        self._originals = {name: self._dictionary[name] for name in hooks if name in self._dictionary}
+        self._added = [name for name in hooks if name not in self._originals]
+        self._flags = _flags(cls)
+        self._bits = self._flags.value & (_IMMUTABLE | _VECTORCALL)
+        self._hooked_bits = self._bits & ~_VECTORCALL if "__call__" in hooks else self._bits
+        self._slots = slot_bytes(cls)
+        # From Python 3.12, `setattr` cannot reach the interpreter's own types. No hook on them needs a slot.
+        # Nor does one in place of a Python function, whose slot already looks the name up.
+        special = [name for name in hooks if name.startswith("__")]
+        self._learnt = cls.__module__ == "builtins" or all(
+            type(self._originals.get(name)) is FunctionType for name in special
+        )
+        self._family = [] if self._learnt else _family(cls)
+        self._changes: list[tuple[memoryview, bytes, bytes]] = []  # a slot area, without the hooks and with them
+
+    def _same_family(self) -> bool:
+        return not self._family or _family(self._cls) == self._family
+
+    def still_fits(self, hooks: Mapping[str, Any]) -> bool:
+        return (
+            hooks is self.hooks
+            and self._originals.items() <= self._dictionary.items()
+            and self._dictionary.keys().isdisjoint(self._added)
+            and self._same_family()
+            and all([area.tobytes() == plain for area, plain, _ in self._changes])  # noqa: C419  A list is quicker.
+        )
+
+    def on(self) -> None:
+        if not self._learnt:
+            self._learn()
+            return
+        self._dictionary.update(self.hooks)
+        for area, _, hooked in self._changes:
+            area[:] = hooked
+        self._finish(self._hooked_bits)
+
+    def off(self) -> None:
+        if not (self._learnt and self._same_family()):
+            _assign(self._cls, dict.fromkeys(self._added, _MISSING) | self._originals, self._slots, self._bits)
+            return
+        for area, plain, _ in self._changes:
+            area[:] = plain
+        for name in self._added:
+            self._dictionary.pop(name, None)
+        self._dictionary.update(self._originals)
+        self._finish(self._bits)
+
+    def _finish(self, bits: int) -> None:
+        if self._hooked_bits != self._bits:
+            self._flags.value = self._flags.value & ~_VECTORCALL | bits
+        _type_modified(self._cls)
+
+    def _learn(self) -> None:
+        areas = [(area, bytes(area)) for member in self._family for area in _slot_areas(member).values()]
+        # `__getitem__` and `__mul__` would also take over the sequence slots, which have other meanings.
+        kept = {_SEQUENCE: self._slots[_SEQUENCE]} if _SEQUENCE in self._slots and self._bits & _IMMUTABLE else {}
+        _assign(self._cls, self.hooks, kept, self._hooked_bits)
+        self._changes = [(area, plain, bytes(area)) for area, plain in areas if bytes(area) != plain]
+        self._learnt = True
+
+
+_switches: dict[type, _Switch] = {}
+
+
+def unhooked(cls: type, name: str) -> Any:
+    """The class's own method, whether or not it is hooked now."""
+    method = getattr(cls, name)
+    return getattr(method, "__wrapped__", method)
 
 
 def callable_twin(function: Any) -> Callable[..., Any]:
@@ -127,21 +209,16 @@ class Patches:
         self._undo.append(step)
 
     def set_methods(self, cls: type, hooks: Mapping[str, Any]) -> None:
-        if cls.__module__ == "builtins":
-            self._undo.append(partial(_assign_builtin, cls, {name: vars(cls)[name] for name in hooks}))
-            _assign_builtin(cls, hooks)
-            return
-        bits = _flags(cls).value & (_IMMUTABLE | _VECTORCALL)
-        slots = slot_bytes(cls)
-        own = cls.__dict__
-        self._undo.append(partial(_assign, cls, {name: own.get(name, _MISSING) for name in hooks}, slots, bits))
-        # `__getitem__` and `__mul__` would also take over the sequence slots, which have other meanings.
-        kept = {_SEQUENCE: slots[_SEQUENCE]} if _SEQUENCE in slots and bits & _IMMUTABLE else {}
-        _assign(cls, hooks, kept, bits & ~_VECTORCALL if "__call__" in hooks else bits)
+        """Quick when it is given the very same `hooks` as last time."""
+        switch = _switches.get(cls)
+        if switch is None or not switch.still_fits(hooks):
+            switch = _switches[cls] = _Switch(cls, hooks)
+        self._undo.append(switch.off)
+        switch.on()
 
     def set_type(self, function: Any, subclass: type) -> None:
         """The function keeps its identity and hash, so it is hooked however it was imported or registered."""
-        pointer = _word(id(function) + _TYPE_OF_OBJECT)
+        pointer = _word_at(id(function) + _TYPE_OF_OBJECT)
         self._undo.append(partial(setattr, pointer, "value", pointer.value))
         pointer.value = id(subclass)
 
@@ -150,8 +227,7 @@ class Patches:
         while self._undo:
             try:
                 self._undo[-1]()
-                with contextlib.suppress(IndexError):
-                    self._undo.pop()
+                del self._undo[-1:]
             except KeyboardInterrupt as error:
                 interrupt = error
         if interrupt:

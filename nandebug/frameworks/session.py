@@ -49,8 +49,10 @@ class Session:
         keep_values: bool = False,
         keep_history: bool = False,
         scope: Scope = "block",
+        strict: bool = False,
     ) -> None:
         self._recorder = Recorder(keep_values, keep_history, scope)
+        self._recorder.strict = strict
         self._observer = Observer(self._recorder)
         self.graph = Graph()
         self._undo: list[Callable[[], None]] = []

@@ -12,11 +12,13 @@ import numpy as np
 
 from nandebug.graph import Origin
 from nandebug.graph.values import Array
+from nandebug.recording.scan import INF, NAN, scan, without_repeats
 
 GARBAGE = 3  # a finite element made from a NaN; `scan.NAN` and `scan.INF` are the other kinds
 KIND_BITS = 3
 MAX_ORIGINS = 64  # for one element or node, each from a different op
 
+_count = np.count_nonzero
 _SERIALS = 1 << 29
 _serial = itertools.count()
 
@@ -73,10 +75,13 @@ class Taint:
 
     def trimmed(self) -> "Taint | None":
         """With just the blames that occur, or None if every element is clean."""
-        if len(self.blames) <= 4 and self.labels.size > 1:
-            present = [label for label in self.blames if (self.labels == label).any()]
+        labels = without_repeats(self.labels)
+        if len(self.blames) == 1:
+            present = list(self.blames) if _count(labels) else []
+        elif len(self.blames) <= 4 and labels.size > 1:
+            present = [label for label in self.blames if _count(labels == label)]
         else:
-            present = [label for label in np.unique(self.labels).tolist() if label]
+            present = [label for label in np.unique(labels).tolist() if label]
         return Taint(self.labels, {label: self.blames[label] for label in present}) if present else None
 
 
@@ -103,6 +108,35 @@ def merge(first: Array | None, second: Array, blames: dict[int, Blame]) -> Array
 def _spread(made: list[Blame | None] | list[Blame], positions: Array, blames: dict[int, Blame]) -> Array:
     blames.update({blame.label: blame for blame in made if blame})
     return np.asarray(np.array([blame.label if blame else 0 for blame in made], np.int32)[positions])
+
+
+def sole_kind(labels: Iterable[int]) -> int | None:
+    """`NAN` or `INF`, if all these labels are of that kind."""
+    kinds = {label & KIND_BITS for label in labels}
+    return kinds.pop() if kinds in ({NAN}, {INF}) else None
+
+
+def are_just(values: Array, labels: Array, kind: int) -> bool:
+    """Whether the real numbers that have labels are of this kind, and the others finite.
+
+    `labels` need only broadcast to the values. This is a few times quicker than asking what each element is.
+    """
+    if values.dtype.kind != "f" or not values.size:
+        return False
+    marked = without_repeats(labels) != 0
+    count = int(_count(marked)) * (values.size // marked.size)
+    finite = np.isfinite(values)
+    if _count(finite) != values.size - count or _count(finite & marked):
+        return False
+    return bool(_count(np.isnan(values)) == (count if kind == NAN else 0))
+
+
+def fits(values: Array, taint: Taint | None) -> bool:
+    """A quick test that the labels say what the elements are. They may fit even so when it fails."""
+    if taint is None:
+        return scan(values) is not None
+    kind = sole_kind(taint.blames)
+    return kind is not None and are_just(values, taint.labels, kind)
 
 
 def misfits(labels: Array, kinds: Array) -> Array:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from nandebug.graph import LibraryCall, Site
 from nandebug.recording import syntax
 from nandebug.recording.frames import CODES, Point, Role, code_of, point_of
+from nandebug.recording.notebook import cell_of
 from nandebug.recording.variables import Variables
 
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
@@ -28,7 +29,7 @@ _COMPILED = ("cython_function_or_method", "fused_cython_function", "method_descr
 class Place:
     """A `Site`, with what the recorder needs to know of it while the program runs."""
 
-    __slots__ = ("direct", "last_line", "names", "point", "site", "writes_non_finite")
+    __slots__ = ("calls", "direct", "last_line", "names", "point", "site", "writes_non_finite")
 
     def __init__(self, site: Site, point: Point, text: str, last_line: int, names: tuple[str, ...]) -> None:
         self.site = site
@@ -36,6 +37,7 @@ class Place:
         self.direct = site.library is None
         self.last_line = last_line
         self.names = names  # the variables that the expression may mention
+        self.calls: dict[object, Any] = {}  # a framework's own notes on the ops that run here
         self.writes_non_finite = writes_non_finite(text)
 
     def variant(self, *, direct: bool | None = None, ordinal: object = None, **changes: Any) -> "Place":
@@ -82,22 +84,33 @@ def place_of(frame: FrameType, point: Point) -> Place | None:
     return place
 
 
-def _new_place(user: FrameType, point: Point, inner: FrameType | None, entry: FrameType | None) -> Place:
-    code = user.f_code
+def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
     instructions, numbers = _instructions(code)
-    number = numbers[user.f_lasti]
+    return instructions[numbers[offset]]
+
+
+def site_of(code: CodeType, offset: int, line: int = 0) -> Site:
+    """Of the instruction at this offset. `line` is for one that has no position."""
+    instructions, numbers = _instructions(code)
+    number = numbers[offset]
     span = instructions[number].positions or dis.Positions()
-    line = span.lineno or user.f_lineno or 0
-    last_line = span.end_lineno or line
-    linecache.lazycache(code.co_filename, user.f_globals)
-    site = site_at(code.co_filename, code.co_name, line, span.col_offset, span.end_col_offset, last_line)
-    # Just the expression: in `np.where(np.log(x) > 0, y, np.nan)`, it is not `log` that writes a NaN.
-    text = site.source[site.start : site.end] + "".join(linecache.getlines(code.co_filename)[line:last_line])
-    if instructions[number].opname.startswith("STORE_"):
-        text += site.source[site.end :]
+    file, line = code.co_filename, span.lineno or line
+    site = site_at(file, code.co_name, line, span.col_offset, span.end_col_offset, span.end_lineno or line)
     site.target = _target(instructions[number + 1 : number + 6])
     if site.target is None and "," in site.source[: site.start]:
-        site.target = syntax.unpacked_names(code.co_filename, line, span.col_offset, span.end_col_offset)
+        site.target = syntax.unpacked_names(file, line, span.col_offset, span.end_col_offset)
+    return site
+
+
+def _new_place(user: FrameType, point: Point, inner: FrameType | None, entry: FrameType | None) -> Place:
+    code = user.f_code
+    linecache.lazycache(code.co_filename, user.f_globals)
+    site, instruction = site_of(code, user.f_lasti, user.f_lineno or 0), instruction_at(code, user.f_lasti)
+    last_line = (instruction.positions and instruction.positions.end_lineno) or site.line
+    # Just the expression: in `np.where(np.log(x) > 0, y, np.nan)`, it is not `log` that writes a NaN.
+    text = site.source[site.start : site.end] + "".join(linecache.getlines(code.co_filename)[site.line : last_line])
+    if instruction.opname.startswith("STORE_"):
+        text += site.source[site.end :]
     if inner is not None and entry is not None:
         site.library = _library_call(inner, entry, site)
     elif compiled := _compiled_callee(user, site):
@@ -115,7 +128,8 @@ def site_at(file: str, function: str, line: int, start: int | None, end: int | N
         if raw
         else (start or 0, end or 0)
     )
-    return Site(_text(file), line, function, source, start, end if last_line == line else len(source))
+    end = end if last_line == line else len(source)
+    return Site(_text(file), line, function, source, start, end, cell=cell_of(file))
 
 
 def _text(text: str) -> str:

@@ -40,6 +40,7 @@ class Recorder:
         self.on_event: Callable[[Origin | Result], None] | None = None
         self.rank: tuple[int, int] | None = None  # and the size of the job, noted before its group is destroyed
         self.scope = scope
+        self.strict = False  # a NaN that compiled code handles inside must be looked for too
         self.nodes: list[Node] = []
         self.next_id = 0
         self.ops = 0
@@ -83,10 +84,11 @@ class Recorder:
     ) -> Node:
         """An op with one clean output."""
         self.count_op(site, operands)
-        node = self.add(op, operands, shape, number_type, site)
-        node.seconds = seconds
-        if norm >= 0:
-            node.norm = norm
+        node = Node(self.next_id, op, operands, shape, number_type, site, norm if norm >= 0 else None, seconds)
+        self.next_id += 1
+        self.nodes.append(node)
+        if len(self.nodes) > self._limit:
+            self._forget_old_nodes()
         return node
 
     def count_op(self, site: Site, operands: tuple[Node, ...]) -> None:

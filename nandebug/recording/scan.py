@@ -17,6 +17,7 @@ LAZY_SIZE = 1 << 16
 
 # Unlike `dot`, it ignores the user's `errstate`. Taken from under its dispatcher, it skips our hooks too.
 _vdot = np.vdot.__wrapped__  # type: ignore[attr-defined]
+_TINY = 1e-15  # below this norm, squares may have underflowed
 _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
@@ -103,7 +104,10 @@ def widen(array: Array) -> Array:
 
 def finite_norm(array: Array) -> float:
     with np.errstate(all="ignore"):
-        sizes = np.abs(widen(array[np.isfinite(array)]))
+        finite = widen(array[np.isfinite(array)])
+        if _TINY < (norm := math.sqrt(_vdot(finite, finite).real)) < math.inf:
+            return norm
+        sizes = np.abs(finite)
         largest = sizes.max(initial=0)
         return float(largest) * math.sqrt(np.square(sizes / largest).sum()) if largest else 0.0
 
@@ -119,4 +123,8 @@ def kinds_of(array: Array) -> Array:
 
 
 def first_true(mask: Array) -> tuple[int, ...]:
-    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
+    rest, index = int(mask.argmax()), []
+    for size in reversed(mask.shape):
+        rest, position = divmod(rest, size)
+        index.append(position)
+    return tuple(reversed(index))

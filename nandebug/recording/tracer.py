@@ -6,22 +6,46 @@ its elements came from, so a verdict needs neither the values nor the history in
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from nandebug.graph import Node, Origin, ops
 from nandebug.graph.node import Source
+from nandebug.graph.spots import spots_of
 from nandebug.graph.values import Array
 from nandebug.recording import evidence
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Blame, Taint, blame_for, joined, merge, relabel
-from nandebug.recording.flow import Elements, Flow, Term, opaque
+from nandebug.recording.blame import (
+    GARBAGE,
+    KIND_BITS,
+    Blame,
+    Taint,
+    are_just,
+    blame_for,
+    joined,
+    merge,
+    relabel,
+    sole_kind,
+)
+from nandebug.recording.flow import Elements, Flow, Term, opaque, trailing
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import INF, LAZY_SIZE, NAN, finite_norm, first_true, is_inexact, kinds_of, scan
+from nandebug.recording.scan import (
+    INF,
+    LAZY_SIZE,
+    NAN,
+    finite_norm,
+    first_true,
+    is_inexact,
+    kinds_of,
+    scan,
+    without_repeats,
+)
 
 # An op can make NaNs from Infs of many origins. Beyond this many, the rest share one.
 _MAX_CAUSES = 8
 _MAX_GROUPS = 16
 _MAX_SINGLES = 12
+_NOT_CARRIED = ops.SELECTS | ops.SKIPS_NAN  # which element they pass on depends on the numbers
 _ABSORBING = {"multiply": 0, "logical_and": 0, "bitwise_and": 0, "logical_or": 1}
 
 
@@ -50,10 +74,32 @@ def describe(node: Node, value: Elements, kinds: Array) -> None:
         node.stored = int(np.count_nonzero(~value.hidden))
     if value.taint is not None:
         inherit(node, value.taint.blames.values())
+    mapped = _worth_a_map(node) and kinds.any()
+    node.spots = spots_of(kinds, value.shape, value.coords() if value.coords else None) if mapped else None
+
+
+def _worth_a_map(node: Node) -> bool:
+    """The counts place a lone element or a whole array. A mask, or a line's later passes, are not worth the time."""
+    nans, infs = node.nans or 0, node.infs or 0
+    masks = (each.source == "constant" or (each.negative and each.source == "input") for each in node.origins)
+    first = not node.origins or any(origin.node.pinned for origin in node.origins)
+    return nans + infs > 1 and max(nans, infs) < node.size and first and not (node.origins and all(masks))
+
+
+def describe_sole(node: Node, taint: Taint, kind: int) -> None:
+    """As `describe` does, from labels that are all of one kind."""
+    marked = np.asarray(without_repeats(taint.labels) != 0)
+    count = int(np.count_nonzero(marked)) * (taint.labels.size // marked.size)
+    node.nans, node.infs = (count, 0) if kind == NAN else (0, count)
+    node.first_bad = first_true(marked)
+    inherit(node, taint.blames.values())
+    if _worth_a_map(node):
+        node.spots = spots_of(np.broadcast_to(marked * np.int8(kind), taint.labels.shape), taint.labels.shape)
 
 
 def inherit(node: Node, blames: Iterable[Blame]) -> None:
-    blame = joined(GARBAGE, blames)
+    blames = list(blames)
+    blame = blames[0] if len(blames) == 1 else joined(GARBAGE, blames)
     node.origins, node.opaque = blame.origins, blame.opaque
     if sources := [operand for operand in node.operands if not set(operand.origins).isdisjoint(node.origins)]:
         node.mixed |= any(operand.mixed for operand in sources)
@@ -95,8 +141,29 @@ class Trace:
         self._blames: dict[int, Blame] = dict(flow.moved.blames) if flow.moved else {}
         for term in flow.terms:
             self._blames.update(term.operand.taint.blames if term.operand.taint else {})
-        self.kinds = visible_kinds(output)
         self.made: list[Origin] = []
+
+    @cached_property
+    def kinds(self) -> Array:
+        return visible_kinds(self._output)
+
+    def drops_all(self, garbles: bool) -> bool:
+        """Whether an output with no NaN or Inf is certain to hold no garbage either."""
+        return not (garbles and self._blames) and not any(label & KIND_BITS == GARBAGE for label in self._blames)
+
+    def carry(self) -> bool:
+        """For an op that only passes on bad elements of one kind, as with a mask. False if it did anything else."""
+        output, node, kind = self._output, self._node, sole_kind(self._blames)
+        if kind is None or output.coords or output.hidden is not None or node.op in _NOT_CARRIED:
+            return False
+        reach = self._reach(kind)
+        if reach is None or not are_just(output.values, reach, kind):
+            return False
+        labels = reach if reach.shape == output.shape else np.broadcast_to(reach, output.shape)
+        output.taint = Taint(labels, self._blames).trimmed()
+        if output.taint is not None:
+            describe_sole(node, output.taint, kind)
+        return output.taint is not None
 
     def run(self, source: Source, garbles: bool) -> Taint | None:
         """`source` is for elements that nothing explains. `garbles`: a NaN that goes in comes out as garbage."""
@@ -151,7 +218,9 @@ class Trace:
         count = int(np.count_nonzero(chosen))
         parts = [chosen]
         first_time = (self._node.site, self._node.op, "nan", source, False) not in self._recorder.first_origins
-        if kind == NAN and 1 < count <= _MAX_SINGLES and first_time and source in ("computed", "input"):
+        running = self._flow.running  # a scan's NaN began at one step
+        singles = kind == NAN and running is None and 1 < count <= _MAX_SINGLES
+        if singles and first_time and source in ("computed", "input"):
             # Each is followed by itself, so that the report can show the one that mattered.
             ranks = np.cumsum(chosen).reshape(chosen.shape) * chosen
             parts = [ranks == rank for rank in range(1, count + 1)] if chosen.size <= LAZY_SIZE else parts
@@ -160,6 +229,7 @@ class Trace:
             sorted(zip(origins, parts, strict=True), key=lambda pair: pair[0].index)
         ):
             origin.inf, origin.count = inf, count
+            origin.step = None if running is None else origin.index[running]
             origin.marks = frozenset(["not_first"] if number else [])
             if source == "computed":
                 origin.evidence = evidence.gather(self._node, self._flow, self._output, origin.index)
@@ -196,14 +266,24 @@ class Trace:
         """For each output element, the label of the operand elements of this kind that it depends on."""
         reach = None
         if (moved := self._flow.moved) and any(label & KIND_BITS == kind for label in moved.blames):
-            reach = np.asarray(moved.labels * (moved.labels & KIND_BITS == kind))
+            labels = without_repeats(moved.labels)
+            reach = labels if sole_kind(moved.blames) else np.asarray(labels * (labels & KIND_BITS == kind))
         for term in self._flow.terms:
             for labels in self._groups(term, kind, sign):
-                pulled = self._flow.pull(term, labels, self._output)
+                pulled = self._pull(term, labels)
                 if not self._flow.exact and not labels.all():
                     pulled = relabel(pulled, self._blames, kind, self._node.op)
                 reach = merge(reach, pulled, self._blames)
         return reach
+
+    def _pull(self, term: Term, labels: Array) -> Array:
+        flow, output = self._flow, self._output
+        plain = term.gate is None and flow.running is None and not (term.operand.coords or output.coords)
+        if plain and term.axes == trailing(labels.ndim) and flow.axes == trailing(len(output.shape)):
+            sizes = zip(reversed(labels.shape), reversed(output.shape), strict=False)
+            if labels.ndim <= len(output.shape) and all(own in (1, size) for own, size in sizes):
+                return without_repeats(labels)  # they broadcast as they are
+        return flow.pull(term, labels, output)
 
     def _groups(self, term: Term, kind: int, sign: int) -> Iterator[Array]:
         """The operand's labels of one kind, split so that taking the earliest of a part loses no op."""
@@ -236,8 +316,12 @@ def trace(
 ) -> list[Origin]:
     """Give `output` its taint, and `node` its counts and origins. Returns those that begin here."""
     tracing = Trace(recorder, node, output, flow, iteration)
-    output.taint = tracing.run(source, garbles)
-    describe(node, output, tracing.kinds)
+    if tracing.drops_all(garbles) and output.hidden is None and (norm := scan(output.values)) is not None:
+        output.taint, node.nans, node.infs, node.norm = None, 0, 0, norm if norm >= 0 else None
+        return []
+    if not tracing.carry():
+        output.taint = tracing.run(source, garbles)
+        describe(node, output, tracing.kinds)
     if node.origins and node.op not in ops.MOVES and flow.mixes(output.shape):
         node.mixed = True
     if tracing.made and is_inexact(output.values.dtype):

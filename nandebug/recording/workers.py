@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextvars import ContextVar
 from multiprocessing.pool import Pool, ThreadPool
@@ -34,6 +34,8 @@ def listeners() -> tuple[Any, ...]:
         own, allowed = _inherited.get(threading.current_thread(), ((), False))
         if allowed:
             allowing.set(True)
+    if len(own) == 1 and not everywhere and not own[0].closed:
+        return own
     return tuple(listener for listener in dict.fromkeys((*everywhere, *own)) if not listener.closed)
 
 
@@ -124,20 +126,20 @@ def _opening_subprocess(_: Any, args: Any = (), *__: Any, **___: Any) -> None:
         _note_process("a Python subprocess")
 
 
-@functools.cache
-def patches() -> list[tuple[type, str, Callable[..., Any]]]:
+def patches() -> list[tuple[type, dict[str, Callable[..., Any]]]]:
     """The attributes to replace while anything is recorded."""
-
-    def wanted() -> Iterator[tuple[type, str, Callable[..., Any]]]:
-        yield threading.Thread, "start", _starting_thread
-        yield BaseProcess, "start", _starting_process
-        yield ThreadPoolExecutor, "submit", _submitting
-        yield ProcessPoolExecutor, "submit", _submitting
-        yield subprocess.Popen, "__init__", _opening_subprocess
-        for method in _POOL_METHODS:
-            yield Pool, method, _submitting
-
-    return [(owner, name, functools.partial(_before, prepare=prepare)) for owner, name, prepare in wanted()]
+    wanted: dict[type, dict[str, Callable[..., Any]]] = {
+        threading.Thread: {"start": _starting_thread},
+        BaseProcess: {"start": _starting_process},
+        ThreadPoolExecutor: {"submit": _submitting},
+        ProcessPoolExecutor: {"submit": _submitting},
+        subprocess.Popen: {"__init__": _opening_subprocess},
+        Pool: dict.fromkeys(_POOL_METHODS, _submitting),
+    }
+    return [
+        (owner, {name: _before(vars(owner)[name], prepare) for name, prepare in methods.items()})
+        for owner, methods in wanted.items()
+    ]
 
 
 def _stop_in_child() -> None:

@@ -89,7 +89,7 @@ def _type_hooks() -> list[tuple[type, Hooks]]:
     planned += [(np.ma.MaskedArray, _own(np.ma.MaskedArray, _MASKED_METHODS))]
     for cls in {type(np.ma.log), type(np.ma.add), type(np.ma.divide)}:
         planned += [(cls, _by_callee(cls, "__call__", catalog.masked_op))]
-    return planned + [(owner, {name: wrap(vars(owner)[name])}) for owner, name, wrap in workers.patches()]
+    return planned + workers.patches()
 
 
 @cache

@@ -5,7 +5,7 @@ from numpy.lib.array_utils import byte_bounds
 from nandebug.graph.values import Array
 from nandebug.recording.blame import Taint
 from nandebug.recording.scan import is_inexact, is_numeric
-from nandebug.recording.shadow import Shadow
+from nandebug.recording.shadow import Shadow, View
 
 
 def _unit(root: Array) -> int:
@@ -31,9 +31,12 @@ class ArrayShadow(Shadow):
         self._unit = _unit(root)
         super().__init__(-(-(end - self._start) // self._unit))
 
-    def view(self, array: Array) -> Array:
+    def _place(self, array: Array) -> View:
         offset = (array.__array_interface__["data"][0] - self._start) // self._unit
-        return self.strided(offset, array.shape, [stride // self._unit for stride in array.strides])
+        return offset, array.shape, tuple([stride // self._unit for stride in array.strides])
+
+    def view(self, array: Array) -> Array:
+        return self.read(self._place(array))
 
     def store(self, array: Array, taint: Taint | None, positions: Array | None = None) -> None:
-        self.write(self.view(array), taint, positions, overlaps=0 in array.strides or not array.flags.writeable)
+        self.write(self._place(array), taint, positions, overlaps=0 in array.strides or not array.flags.writeable)

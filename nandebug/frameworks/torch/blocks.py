@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ _MIN_SWEEP = 512
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype  # type: ignore[return-value]
 
 
+@lru_cache(maxsize=4096)
 def extent(layout: Layout) -> tuple[int, int]:
     """Its first byte, and the one past its last."""
     offset, shape, strides, dtype = layout
@@ -55,6 +57,17 @@ class Block(weakref.ref[Any]):
     def covers(self, layout: Layout) -> bool:
         return math.prod(layout[1]) * layout[3].itemsize == self.nbytes == extent(layout)[1]
 
+    def take(self, layout: Layout, node: Node) -> None:
+        """The first node of a new block."""
+        self.views[layout] = node
+        if self.covers(layout):
+            self.state, self.whole = node, layout
+
+    def replace(self, layout: Layout, node: Node) -> None:
+        """All of it has been written."""
+        self.views = {layout: node}
+        self.state, self.whole, self.unseen = node, layout, None
+
     def holds(self, ref: "Ref") -> bool:
         return ref.layout in self.views and self.views[ref.layout].shape == ref.shape
 
@@ -65,7 +78,7 @@ class Block(weakref.ref[Any]):
 
     def labels(self, layout: Layout) -> Taint | None:
         shadow = self.shadows.get(layout[3])
-        return None if shadow is None else Taint(shadow.strided(*layout[:3]), shadow.blames).trimmed()
+        return None if shadow is None else Taint(shadow.read(layout[:3]), shadow.blames).trimmed()
 
     def store(self, layout: Layout, taint: Taint | None) -> None:
         dtype = layout[3]
@@ -74,7 +87,7 @@ class Block(weakref.ref[Any]):
         if dtype not in self.shadows and taint is not None:
             self.shadows[dtype] = Shadow(max(self.nbytes, extent(layout)[1]) // dtype.itemsize)
         if shadow := self.shadows.get(dtype):
-            shadow.write(shadow.strided(*layout[:3]), taint, overlaps=0 in layout[2])
+            shadow.write(layout[:3], taint, overlaps=0 in layout[2])
             if not shadow.blames:
                 del self.shadows[dtype]
 

@@ -2,8 +2,7 @@
 
 import enum
 import re
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -77,6 +76,11 @@ _SKIPPED = {"record_stream", "set", "is_pinned", "is_same_size", "has_compatible
 _SKIPPED |= {"size", "stride", "numel", "dim", "barrier", "monitored_barrier", "wrap_tensor_autograd"}
 
 
+# What an op does with an argument, as bits.
+READS, COMPUTES_WITH = 1, 2
+_COMPUTED_WITH = {"self", "other", "exponent", "scalar", "scalars"}
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     name: str  # ours
@@ -90,13 +94,39 @@ class Op:
     each: bool  # it does one op for each item of its lists
     pointwise: bool
     keeps_notes: bool
+    compiled: Any  # the operator without a Python frame
+    is_view: bool = False
+    ignored: bool = False  # it has nothing to do with numbers
+    # For `Shortcut`, by position: what it does with each argument. Empty if it cannot take the op.
+    uses: tuple[int, ...] = ()
+
+    def name_given(self, alpha: Any) -> str:
+        return "subtract" if self.name == "add" and isinstance(alpha, int | float) and alpha < 0 else self.name
+
+    def output_number(self, position: int, count: int) -> int | None:
+        return position if count > 1 and not (self.keeps_notes and position == 0) else None
 
 
-@cache
-def op_for(operator: Any) -> Op | None:
-    schema = private.schema_of(operator)
+# By id, since an operator's hash is a Python call. Each holds its operator, so the id is not used again.
+OPS: dict[int, Op] = {}
+
+
+def op_for(operator: Any) -> Op:
+    if id(operator) not in OPS:
+        OPS[id(operator)] = _describe(operator)
+    return OPS[id(operator)]
+
+
+def takes_number(op: Op, name: str) -> bool:
+    """Whether a finite Python number is an operand here, and not a setting."""
+    return op.pointwise and name in _COMPUTED_WITH and "addc" not in op.aten
+
+
+def _describe(operator: Any) -> Op:
+    schema, compiled = private.schema_of(operator), private.compiled_form(operator)
+    plain = Op(operator.name(), "", Action.COMPUTE, operator, (), 0, (), frozenset(), False, False, False, compiled)
     if schema is None:
-        return Op(operator.name(), "", Action.COMPUTE, operator, (), 0, (), frozenset(), False, False, False)
+        return plain
     namespace, _, full = schema.name.partition("::")
     aten = re.sub(r"^(foreach_|native_|linalg_|special_)", "", full.strip("_"))
     arguments = schema.arguments
@@ -104,7 +134,7 @@ def op_for(operator: Any) -> Op | None:
     unread = {argument.name for argument in arguments if argument.is_out}
     action = Action.COMPUTE
     if aten in _SKIPPED or namespace in ("profiler", "prim") or aten.startswith("sym_"):
-        return None
+        return replace(plain, ignored=True)
     if "c10d" in namespace:
         action = Action.COLLECTIVE
     elif aten in _ALLOCATORS:
@@ -127,7 +157,7 @@ def op_for(operator: Any) -> Op | None:
     each = "foreach" in full or (aten.startswith("fused_") and arguments[0].type.kind() == "ListType")
     reduces = aten in ("norm", "max", "powsum")
     pointwise = torch.Tag.pointwise in operator.tags or (each and not reduces)
-    return Op(
+    op = Op(
         _VOCABULARY.get(aten, aten),
         aten,
         action,
@@ -139,4 +169,11 @@ def op_for(operator: Any) -> Op | None:
         each,
         pointwise,
         bool(_KEEPS_NOTES.search(aten)) and "backward" not in aten,
+        compiled,
+        operator.is_view or aten == "unsafe_view",
     )
+    simple = action is Action.COMPUTE and not each and (not writes or writes == ["self"] == list(op.arguments[:1]))
+    if not simple or torch.Tag.inplace_view in operator.tags or any(argument.is_out for argument in arguments):
+        return op
+    uses = [READS * (name not in unread) | COMPUTES_WITH * takes_number(op, name) for name in op.arguments]
+    return replace(op, uses=tuple(uses))

@@ -16,13 +16,14 @@ from nandebug.frameworks.modes import OURS, thread, unrecorded
 from nandebug.frameworks.numpy.hooks import hide_our_frames
 from nandebug.frameworks.numpy.steps import guarded
 from nandebug.frameworks.patching import callable_twin, calling
-from nandebug.frameworks.torch import bridge, private
-from nandebug.frameworks.torch.catalog import op_for
+from nandebug.frameworks.torch import bridge, private, updates
+from nandebug.frameworks.torch.catalog import OPS, Op, op_for
 from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.frameworks.torch.tensors import has_own_dispatch
+from nandebug.graph import Node
 from nandebug.graph.node import How
 from nandebug.recording import workers
-from nandebug.recording.frames import hidden, library_frames, point_of
+from nandebug.recording.frames import Role, code_of, hidden, library_frames, point_of
 from nandebug.recording.places import Place
 
 
@@ -31,6 +32,7 @@ class _Thread(threading.local):
 
 
 _here = _Thread()
+_getframe, _mode_count, _USER = sys._getframe, private.mode_count, Role.USER
 
 
 def _caller() -> FrameType | None:
@@ -52,19 +54,24 @@ class Watching(private.Mode):
 
     @hidden
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        op, observer, frame = OPS.get(id(func)) or op_for(func), self._observer, _getframe().f_back
         if types and any(map(has_own_dispatch, types)) and private.schema_of(func) is not None:
             # The subclass runs ops on its plain parts, and we see those.
-            return func(*args, **kwargs) if any(map(private.is_symbolic, types)) else NotImplemented
-        observer, frame = self._observer, _caller()
-        op = None if thread.mode is OURS or not _is_for(observer) else op_for(func)
-        if op is not None and op.aten == "lift_fresh":
-            _run(observer, _lifted, args[0], frame)
-        steps = op and _run(observer, TorchObserver.before, op, args, kwargs, frame)
+            return func(*args, **(kwargs or {})) if any(map(private.is_symbolic, types)) else NotImplemented
+        place = nodes = target = steps = None
+        if not op.ignored and thread.mode is not OURS and _is_for(observer):
+            if op.aten == "lift_fresh":
+                _run(observer, _lifted, args[0], frame)
+            # A mode beneath ours would see the shortcut's own ops.
+            short = op.uses and observer.shortcut and not _mode_count()
+            if short:
+                place, nodes, target = _begin(observer, op, args, kwargs, frame)
+            if not short or (place is not None and nodes is None):
+                steps = _run(observer, TorchObserver.before, op, args, kwargs or {}, frame, place)
         run = point_of(frame).call if frame else None
         start = perf_counter()
         try:
-            result = run(private.compiled_form(func), args, kwargs) if run else func(*args, **kwargs)
+            result = run(op.compiled, args, kwargs or {}) if run else func(*args, **(kwargs or {}))
         except BaseException as error:
             hide_our_frames(error, 2 if run else 1)
             if steps and isinstance(error, Exception):
@@ -72,7 +79,68 @@ class Watching(private.Mode):
             raise
         if steps:
             _run(observer, TorchObserver.after, steps, result, perf_counter() - start, frame)
+        elif place is not None and nodes is not None:
+            seconds = perf_counter() - start
+            if not _finish(observer, op, args, kwargs, place, nodes, target, result, seconds):
+                call = args, kwargs or {}, frame, place
+                _run(observer, TorchObserver.after_all, op, call, target, result, seconds)
         return result
+
+
+def _begin(
+    observer: TorchObserver, op: Op, args: tuple[Any, ...], kwargs: Any, frame: FrameType | None
+) -> tuple[Place | None, list[Node] | None, Any]:
+    """Where the op is, and its operands and target if the shortcut takes it. No place: there is nothing to record."""
+    host, shortcut, sites = observer.host, observer.shortcut, observer.sites
+    assert shortcut is not None
+    try:
+        with host.lock:
+            # A library's view of clean memory gets a node when an op reads it.
+            block = shortcut.block_of(args[0]) if op.is_view and frame and code_of(frame).role is not _USER else None
+            if block is not None and block.state is not None and block.state.nans == 0:
+                if sites.has_new_derivative():
+                    sites.place(op.name, frame, args, op.aten)
+                return None, None, None
+            place = sites.place(op.name, frame, args, op.aten)
+            if place is None or observer.backlog:
+                return place, None, None
+            nodes = shortcut.operands(op, args, kwargs, place, frame)
+            target = shortcut.target(op, args[0]) if op.writes and nodes is not None else None
+            if nodes is None or (op.writes and not target):
+                return place, None, None
+            if host.ledger.attentive and place.site.phase != "backward":
+                unrecorded(guarded, host, host.arrive, place, frame)
+            return place, nodes, target
+    except Exception as error:
+        host.fault(error)
+        return None, None, None
+
+
+def _finish(
+    observer: TorchObserver,
+    op: Op,
+    args: tuple[Any, ...],
+    kwargs: Any,
+    place: Place,
+    nodes: list[Node],
+    target: Any,
+    result: Any,
+    seconds: float,
+) -> bool:
+    """False if the shortcut declines the output."""
+    shortcut = observer.shortcut
+    assert shortcut is not None
+    name = op.name_given(kwargs.get("alpha")) if kwargs else op.name
+    try:
+        with observer.host.lock:
+            if target:
+                return shortcut.wrote(op, name, target[0], args[0], nodes, place, seconds)
+            if op.is_view:
+                return shortcut.viewed(op, result, nodes, place, seconds)
+            return shortcut.returned(op, name, result, nodes, place, seconds)
+    except Exception as error:
+        observer.host.fault(error)
+        return True
 
 
 def _is_for(observer: TorchObserver) -> bool:
@@ -137,16 +205,26 @@ def _hook(original: Any, around: Around, like: Any = None) -> Callable[..., Any]
     return hook
 
 
-@contextlib.contextmanager
-def _in_module(observers: list[TorchObserver], _: Any, module: Any, /, *__: Any, **___: Any) -> Iterator[list[Any]]:
-    depths = [len(observer.sites.thread.modules) for observer in observers]
-    try:
-        for observer in observers:
-            guarded(observer.host, observer.sites.enter, module)
-        yield []
-    finally:
-        for observer, depth in zip(observers, depths, strict=True):
-            del observer.sites.thread.modules[depth:]
+def _in_module(function: Any) -> Callable[..., Any]:
+    original = callable_twin(function)
+
+    @hidden
+    def hook(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        entered = []
+        try:
+            for observer in _observers():
+                modules = observer.sites.thread().modules
+                entered.append((modules, len(modules)))
+                guarded(observer.host, observer.sites.enter, module, modules)
+            return original(module, *args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error, 1)
+            raise
+        finally:
+            for modules, depth in entered:
+                del modules[depth:]
+
+    return hook
 
 
 @contextlib.contextmanager
@@ -191,7 +269,7 @@ def _at_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 def after_step(optimizer: Any, *_: Any) -> None:
     observers = _observers()
     for observer in observers:
-        observer.sites.thread.step = None
+        observer.sites.thread().step = None
     _tell(observers, "step", _caller(), lambda observer, place: observer.training.after_step(optimizer, place))
 
 
@@ -255,6 +333,34 @@ def _unwatched(function: Any, operator: Any) -> Callable[..., Any]:
     return hook
 
 
+def _updating(function: Any) -> Callable[..., Any]:
+    original, count = callable_twin(function), 2 + updates.STATE_LISTS[function]
+
+    @hidden
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        observers, frame, planned = _observers(), _getframe(1), None
+        op = "adamw" if kwargs.get("decoupled_weight_decay") else function.__name__
+
+        def plan(observer: TorchObserver) -> Any:
+            place = _arrive(observer, op, frame)
+            return place and (place, updates.plan(observer, args[:count], kwargs, place, frame))
+
+        # Any other mode must still see each op.
+        if len(observers) == 1 == _mode_count() and len(args) >= count and not torch.is_grad_enabled():
+            place, planned = _run(observers[0], plan) or (None, None)
+        start = perf_counter()
+        try:
+            with private.without_modes() if planned else contextlib.nullcontext():
+                original(*args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error, 1)
+            raise
+        if planned:
+            _run(observers[0], updates.record, op, planned, place, perf_counter() - start)
+
+    return hook
+
+
 _batches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
@@ -278,7 +384,6 @@ def type_hooks() -> list[tuple[type, dict[str, Any]]]:
     methods = {name: _hook(getattr(tensor, name), _leaving(how)) for name, how in leaving.items()}
     return [
         (tensor, methods | {"numpy": _hook(tensor.numpy, _to_numpy)}),
-        (torch.nn.Module, {"__call__": _hook(torch.nn.Module.__call__, _in_module)}),
         (private.LoaderIterator, {"__next__": _hook(vars(private.LoaderIterator)["__next__"], _next_batch)}),
     ]
 
@@ -288,6 +393,9 @@ def function_hooks() -> list[tuple[Any, type]]:
     arounds: dict[Any, Around] = dict.fromkeys((torch.autograd.backward, torch.autograd.grad), _in_backward)
     arounds |= dict.fromkeys((torch.tensor, torch.as_tensor, torch.from_numpy), _from_data)
     made = {each: _hook(callable_twin(each), around, each) for each, around in arounds.items()}
+    # Not as an attribute of `Module`, whose change would slow every subclass until the interpreter had learnt it anew.
+    made[torch.nn.Module.__call__] = _in_module(torch.nn.Module.__call__)
+    made |= {function: _updating(function) for function in updates.STATE_LISTS}
     for name in ("eigvalsh", "svdvals"):
         function = getattr(torch.linalg, name)
         made[function] = _unwatched(function, getattr(torch.ops.aten, f"linalg_{name}").default)

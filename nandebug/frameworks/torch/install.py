@@ -15,8 +15,11 @@ from nandebug.frameworks.patching import Patches, callable_twin, calling
 from nandebug.frameworks.torch import hooks, private
 from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.imports import AfterImport
+from nandebug.recording import workers
 from nandebug.recording.frames import point_of
 from nandebug.recording.places import Place, place_of
+
+EAGER = "torch.compile'd code ran eagerly to be watched, so its compiled kernels were not checked"
 
 _lock = threading.RLock()
 _patches = Patches()
@@ -41,6 +44,7 @@ class Companion(TorchObserver):
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
         """A new thread starts with no mode."""
+        self.sites.thread()
         self._mode.pop_here()
         self._mode.push_here()
         try:
@@ -88,6 +92,19 @@ def _run_compiled_code_eagerly(_: Any) -> None:
     _patches.on_undo(lambda: _asked and set_stance(_asked.pop()))
     _asked[:] = [set_stance(private.eager_stance())]
     _patches.set_type(setter, _postponing(setter))
+    _patches.set_type(private.stance_reader(), _noting(private.stance_reader()))
+
+
+@functools.cache
+def _noting(reader: Any) -> type:
+    read = callable_twin(reader)
+
+    def hook(compiler: Any) -> Any:
+        for listener in workers.listeners() if compiler else ():
+            listener.recorder.unchecked[EAGER] = False
+        return read(compiler)
+
+    return calling(reader, hook)
 
 
 @functools.cache

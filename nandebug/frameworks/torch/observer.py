@@ -14,7 +14,8 @@ from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.torch import private
 from nandebug.frameworks.torch.backlog import Backlog
 from nandebug.frameworks.torch.blocks import Block, Blocks, Mark, Ref, layout_of, overlap
-from nandebug.frameworks.torch.catalog import Action, Op
+from nandebug.frameworks.torch.catalog import Action, Op, takes_number
+from nandebug.frameworks.torch.shortcut import Shortcut
 from nandebug.frameworks.torch.sites import Sites
 from nandebug.frameworks.torch.steps import Number, Output, Step
 from nandebug.frameworks.torch.tensors import answers_at_once, dense_part, number_type, squares_or_norm
@@ -24,7 +25,6 @@ from nandebug.graph import Node, ops
 from nandebug.recording.places import Place, callee_of
 from nandebug.recording.scan import LAZY_SIZE, SMALL
 
-_COMPUTED_WITH = {"self", "other", "exponent", "scalar", "scalars"}
 _TAKES_A_PART = {"getitem", "index_select", "gather", "embedding", "split", "take"}
 
 
@@ -33,15 +33,17 @@ class TorchObserver:
         self.host = host  # has the lock, the recorder and the ledger, which serve NumPy too
         self.recorder = host.recorder
         self.blocks = Blocks()
-        self.sites = Sites(self.recorder)
+        self.sites = Sites()
         self.tracing = Tracing(host, self.blocks)
         self.backlog = Backlog(self.tracing.trace)
         self.training = Training(self)
+        self.shortcut = None if self.recorder.keeps_values else Shortcut(self)
         self._collective: Node | None = None  # the latest
 
-    def before(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> list[Step]:
-        differentiable = any(getattr(each, "requires_grad", False) for each in _tensors(args))
-        place = self.sites.place(op.name, frame, differentiable, op.aten)
+    def before(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None, place: Place | None = None
+    ) -> list[Step]:
+        place = place or self.sites.place(op.name, frame, args, op.aten)
         if place is None:
             return []
         self.host.inputs.place, self.host.inputs.frame = place, frame
@@ -55,6 +57,22 @@ class TorchObserver:
         items = ({name: each[i] if name in lists else each for name, each in named.items()} for i in range(count))
         places = [place, *(self.sites.again() for _ in range(count - 1))]
         return [self._step(op, item, each) for item, each in zip(items, places, strict=False)]
+
+    def after_all(
+        self,
+        op: Op,
+        call: tuple[tuple[Any, ...], dict[str, Any], FrameType | None, Place],
+        target: tuple[Block, torch.Tensor | None] | None,
+        result: Any,
+        seconds: float,
+    ) -> None:
+        """The shortcut let the op run, and then declined its output. `target` has what it overwrote."""
+        steps = self.before(op, *call)
+        for ref in steps[0].reads if target else ():
+            if target and ref.block is target[0]:
+                copy = target[1]
+                ref.tensor = None if copy is None else copy.as_strided(ref.layout[1], ref.layout[2], ref.layout[0])
+        self.after(steps, result, seconds, call[2])
 
     def _step(self, op: Op, named: dict[str, Any], place: Place) -> Step:
         step = Step(op, place, self.recorder.next_id)
@@ -87,9 +105,7 @@ class TorchObserver:
         if isinstance(argument, list | tuple):
             return [self._operand(step, op, name, item, written) for item in argument]
         is_number = type(argument) in (int, float, complex) and name not in ("ord", "p")
-        if is_number and (
-            not cmath.isfinite(argument) or (op.pointwise and name in _COMPUTED_WITH and "addc" not in op.aten)
-        ):
+        if is_number and (not cmath.isfinite(argument) or takes_number(op, name)):
             held = self._scalar_behind(argument, step.place) or self.host.inputs.holder(argument)
             step.numbers.append(Number(argument, held))
             return step.numbers[-1]
@@ -204,15 +220,15 @@ class TorchObserver:
         step.spare_ids = range(recorder.next_id, recorder.next_id + len(step.reads))
         recorder.next_id += len(step.reads)
         recorder.count_op(step.place.site, operands)
-        step.iteration = recorder.passes[step.place.site].count
-        alpha = step.named.get("alpha")
-        name = "subtract" if op.name == "add" and isinstance(alpha, int | float) and alpha < 0 else op.name
+        # An optimizer's op is not counted on the steps that are recorded whole.
+        steps = self.training.steps[step.place.point] if step.place.site.phase == "optimizer" else 0
+        step.iteration = max(recorder.passes[step.place.site].count, steps)
+        name = op.name_given(step.named.get("alpha"))
         for position, output in enumerate(outputs):
             ref, block = output.ref, output.ref.block
             node = self._node(name, operands, ref, step.place)
             node.seconds = seconds / len(outputs)
-            if len(outputs) > 1 and not (op.keeps_notes and position == 0):
-                node.output = position
+            node.output = op.output_number(position, len(outputs))
             source = next((i for i, each in enumerate(inputs) if getattr(each, "block", None) is block), None)
             if output.is_view and source is not None:
                 node.view_of, parent = source, operands[source]
@@ -237,8 +253,7 @@ class TorchObserver:
     def _commit(self, output: Output, place: Place, unseen: str | None) -> None:
         ref, block, node = output.ref, output.ref.block, output.ref.node
         if block.covers(ref.layout):
-            block.views.clear()
-            block.state, block.whole, block.unseen = node, ref.layout, None
+            block.replace(ref.layout, node)
         else:
             block.views = {layout: each for layout, each in block.views.items() if not overlap(layout, ref.layout)}
             if (before := block.state) is not None and block.whole is not None:

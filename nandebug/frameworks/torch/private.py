@@ -17,6 +17,9 @@ next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # typ
 # The node of the backward graph that is running in this thread, if any.
 running_derivative: Callable[[], Any] = torch._C._current_autograd_node
 without_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
+is_zero: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_overrides: Callable[[], Any] = torch._C.DisableTorchFunction
 
 
@@ -61,8 +64,14 @@ def is_backward_engine(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 
-def is_compiled_call(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
+def stance_reader() -> Any:
+    """Each call of compiled code asks this what to do. It is given the compiler, if there is one."""
+    return torch._dynamo.eval_frame._callback_from_stance
+
+
+def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own submodules, and its own parameters and buffers. The public iterators take ten times as long."""
+    return module._modules, dict([*module._parameters.items(), *module._buffers.items()])
 
 
 def has_own_step_hooks(optimizer: Any) -> bool:
@@ -90,7 +99,7 @@ def is_symbolic(cls: type) -> bool:
 
 def has_no_memory(tensor: torch.Tensor) -> bool:
     """A wrapper of `torch.func`, or autograd's stand-in for zeros."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor()
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_zero(tensor)
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:

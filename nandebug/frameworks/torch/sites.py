@@ -2,9 +2,8 @@
 
 import threading
 import weakref
-from collections import OrderedDict
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,155 +11,205 @@ from nandebug.frameworks.torch import private
 from nandebug.graph.node import Phase
 from nandebug.recording.frames import Role, code_of, point_of
 from nandebug.recording.places import Place, place_of
-from nandebug.recording.recorder import Recorder
 
 MAX_FORWARD_OPS = 200_000
 MAX_ORDINAL = 2000
-EAGER = "torch.compile'd code ran eagerly to be watched, so its compiled kernels were not checked"
+_running_derivative, _next_number = private.running_derivative, private.next_sequence_number
+_grad_enabled = torch.is_grad_enabled
 
 
-class _Forward(NamedTuple):
-    place: Place | None
-    module: str | None
-    aten: str
-    within: str | None = None  # the derivative that ran it, when this is the graph of a second derivative
+class _Call:
+    """One op at one place, in one module and phase. It outlives the recording, as its `Place` does."""
+
+    __slots__ = ("aten", "base", "derivative", "module", "op", "phase", "variants")
+
+    def __init__(self, base: Place, op: str, aten: str, module: str | None, phase: Phase, derivative: str | None):
+        self.base, self.op, self.aten, self.module = base, op, aten, module
+        self.phase, self.derivative = phase, derivative
+        self.variants: list[Place] = []
+
+    def variant(self, ordinal: int) -> Place:
+        while len(self.variants) <= ordinal:
+            changes: dict[str, Any] = {
+                "framework": "torch",
+                "module": self.module,
+                "phase": self.phase,
+                "derivative": self.derivative,
+            }
+            self.variants.append(self.base.variant(ordinal=(self.op, self.aten, len(self.variants)), **changes))
+        return self.variants[ordinal]
 
 
-class _Thread(threading.local):
+class _Numbers:
+    """The op behind each of one thread's latest sequence numbers."""
+
+    __slots__ = ("calls", "next")
+
+    def __init__(self) -> None:
+        self.calls: list[_Call | None] = []
+        self.next = _next_number()  # those before the block have no site
+
+    def get(self, number: int) -> _Call | None:
+        return self.calls[number - self.next] if -len(self.calls) <= number - self.next < 0 else None
+
+
+class Thread:
+    __slots__ = ("context", "latest", "modules", "numbers", "ordinals", "step")
+
     def __init__(self) -> None:
         self.modules: list[str] = []
         self.step: tuple[weakref.ref[Any], CodeType] | None = None  # the optimizer, and the code that runs its step
         self.context: object = None
-        self.key: Any = None  # of the latest op
-        self.ordinals: dict[object, int] = {}  # how often each op has run in this context
-        self.numbered = -1  # the last of this thread's sequence numbers that has a site
-        self.latest: _Forward | None = None
+        self.latest: _Call | None = None
+        self.ordinals: dict[_Call, int] = {}  # how often each op has run in this context
+        self.numbers = _Numbers()
 
 
 class Sites:
-    def __init__(self, recorder: Recorder) -> None:
-        self.thread = _Thread()
-        self.thread.numbered = private.next_sequence_number() - 1  # those before the block have no site
+    def __init__(self) -> None:
         self.backward_call: Place | None = None
+        self.any_place: Place | None = None
         self.roots: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self._recorder = recorder
+        self._local = threading.local()
+        self._numbers: list[_Numbers] = []  # each thread counts from 0
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}  # of modules, parameters and buffers
-        # By sequence number. Each thread counts from 0, so a number may have one for each.
-        self._forward: OrderedDict[int, tuple[_Forward, ...]] = OrderedDict()
-        self._variants: dict[tuple[Any, ...], Place] = {}
+        self.thread()
 
-    @property
-    def any_place(self) -> Place | None:
-        return next(iter(self._variants.values()), None)
+    def thread(self) -> Thread:
+        try:
+            return self._local.thread  # type: ignore[no-any-return]
+        except AttributeError:
+            thread = self._local.thread = Thread()
+            # A thread that has ended may still have its graph differentiated, so the latest are kept.
+            self._numbers = [*self._numbers[:1], *self._numbers[1:][-255:], thread.numbers]
+            return thread
 
     def clear(self) -> None:
-        for table in (self._paths, self._forward, self._variants):
-            table.clear()
+        self._paths.clear()
+        self._numbers.clear()
 
     def path_of(self, item: Any) -> str | None:
         known = self._paths.get(id(item))
         return known[1] if known is not None and known[0]() is item else None
 
-    def enter(self, module: torch.nn.Module) -> None:
-        modules, path = self.thread.modules, self.path_of(module)
+    def enter(self, module: torch.nn.Module, modules: list[str]) -> None:
+        path = self.path_of(module)
         if path is None:
-            path = self._learn(module, f"{modules[-1]}.{type(module).__name__}." if modules else "")
+            if len(self._paths) > 100_000:
+                self._paths = {key: known for key, known in self._paths.items() if known[0]() is not None}
+            self.roots.add(module)
+            self._learn(module, f"{modules[-1]}.{type(module).__name__}." if modules else "", set())
+            path = self._paths[id(module)][1]
         modules.append(path)
 
-    def _learn(self, root: torch.nn.Module, prefix: str) -> str:
-        self.roots.add(root)
-        tensors = [*root.named_parameters(), *root.named_buffers()]
-        for name, item in (*root.named_modules(), *tensors, *((n, private.local_part(t)) for n, t in tensors)):
-            path = (prefix + name).replace("_orig_mod", "").replace("..", ".").strip(".")
-            self._paths[id(item)] = weakref.ref(item), path or type(item).__name__
-        if len(self._paths) > 100_000:
-            self._paths = {key: known for key, known in self._paths.items() if known[0]() is not None}
-        return self._paths[id(root)][1]
+    def _learn(self, module: torch.nn.Module, prefix: str, seen: set[int]) -> None:
+        """What is shared keeps its first name."""
+        seen.add(id(module))
+        self._paths[id(module)] = weakref.ref(module), prefix[:-1] or type(module).__name__
+        children, tensors = private.parts_of(module)
+        for name, tensor in tensors.items():
+            if tensor is not None and id(tensor) not in seen:
+                seen.add(id(tensor))
+                self._paths[id(tensor)] = weakref.ref(tensor), prefix + name
+                if type(tensor) is not torch.nn.Parameter:
+                    shard = private.local_part(tensor)
+                    self._paths[id(shard)] = weakref.ref(shard), prefix + name
+        for name, child in children.items():
+            if child is not None and id(child) not in seen:
+                self._learn(child, prefix if name == "_orig_mod" else f"{prefix}{name}.", seen)
 
     def begin_step(self, optimizer: Any, frame: FrameType) -> None:
-        self.thread.step = weakref.ref(optimizer), frame.f_code
-        self.thread.context = None
+        thread = self.thread()
+        thread.step, thread.context = (weakref.ref(optimizer), frame.f_code), None
 
     def stepping(self, frame: FrameType | None) -> Any:
         """The optimizer whose step is running. One that raised never said that it had ended."""
-        step = self.thread.step
+        thread = self.thread()
+        step = thread.step
         while step is not None and frame is not None:
             if frame.f_code is step[1]:
                 return step[0]()
             frame = frame.f_back
-        self.thread.step = None
+        thread.step = None
         return None
 
-    def place(self, op: str, frame: FrameType | None, differentiable: bool = False, aten: str = "") -> Place | None:
-        thread = self.thread
+    def has_new_derivative(self) -> bool:
+        return _next_number() > self.thread().numbers.next
+
+    def place(self, op: str, frame: FrameType | None, args: tuple[Any, ...] = (), aten: str = "") -> Place | None:
+        thread, derivative = self.thread(), _running_derivative()
         module = thread.modules[-1] if thread.modules else None
-        derivative = private.running_derivative()
         phase: Phase = "forward"
-        name = None
-        if derivative is None or (frame is not None and _in_users_code(frame)):
-            base = place_of(frame, point_of(frame)) if frame else None
-            # Under checkpointing, the backward pass runs the forward one again.
-            if derivative is not None and not torch.is_grad_enabled():
-                phase, name = "backward", derivative.name()
-                module = module or self._forward_of(derivative).module
+        name = number = None
+        if derivative is None:
+            base = frame and place_of(frame, point_of(frame))
+            # A closure's ops run with gradients on.
+            if thread.step and not (module or _grad_enabled()) and self.stepping(frame):
+                phase = "optimizer"
         else:
+            number = private.sequence_number_of(derivative)
             phase, name = "backward", derivative.name()
-            base, module, _, within = self._forward_of(derivative)
-            name = within or name
+            forward = self._forward_of(number, name)
+            if frame is None or not _in_users_code(frame):
+                base, module = (forward.base, forward.module) if forward else (self.backward_call, None)
+                # In the graph of a second derivative, the forward op was itself run by a derivative.
+                name = (forward and forward.derivative) or name
+            else:
+                base = place_of(frame, point_of(frame))
+                if _grad_enabled():
+                    phase, name = "forward", None  # checkpointing runs the forward pass again
+                else:
+                    module = module or (forward.module if forward else None)
         if base is None:
             return None
-        self._number(_Forward(base, module, aten, name), differentiable)
-        # A closure's ops run with gradients on.
-        if thread.step and derivative is None and not (module or torch.is_grad_enabled()) and self.stepping(frame):
-            phase = "optimizer"
+        key = op, aten, module, phase, name
+        call = base.calls.get(key)
+        if call is None:
+            call = base.calls[key] = _Call(base, *key)
+        if _next_number() > thread.numbers.next:
+            _number(thread, call, args)
+        thread.latest = call
         # A library or a derivative may run one op many times for a pass of the user's line: once for each weight.
-        context = base.point, module, derivative and private.sequence_number_of(derivative)
+        context = base.point, module, number
         if context != thread.context or (base.direct and phase == "forward"):
-            thread.context, thread.ordinals = context, {}
-        thread.key = base, op, module, phase, name
-        return self._variant(frame)
+            thread.context, thread.ordinals = context, {call: 0}
+            self.any_place = place = call.variants[0] if call.variants else call.variant(0)
+            return place
+        return self.again()
 
     def again(self) -> Place:
-        """For the next item of a foreach op."""
-        return self._variant(None)
+        """For the latest op's next run in the same context, such as the next item of a foreach op."""
+        thread = self.thread()
+        call = thread.latest
+        assert call is not None
+        ordinal = thread.ordinals[call] = min(thread.ordinals.get(call, -1) + 1, MAX_ORDINAL)
+        return call.variant(ordinal)
 
-    def _variant(self, frame: FrameType | None) -> Place:
-        thread = self.thread
-        ordinal = thread.ordinals[thread.key] = min(thread.ordinals.get(thread.key, -1) + 1, MAX_ORDINAL)
-        variant = self._variants.get((thread.key, ordinal))
-        if variant is None:
-            base, op, module, phase, name = thread.key
-            variant = base.variant(
-                ordinal=(op, ordinal), framework="torch", module=module, phase=phase, derivative=name
-            )
-            self._variants[thread.key, ordinal] = variant
-            if _under_compile(frame):
-                self._recorder.unchecked[EAGER] = False
-        return variant
+    def _forward_of(self, number: int, name: str) -> _Call | None:
+        if len(self._numbers) == 1:
+            return self._numbers[0].get(number)
+        calls = [call for numbers in self._numbers if (call := numbers.get(number))]
+        alike = [call for call in calls if f"{call.aten.replace('_', '')}backward" in name.lower()]
+        return next(iter(alike or calls), None)
 
-    def _forward_of(self, derivative: Any) -> _Forward:
-        candidates = self._forward.get(private.sequence_number_of(derivative), ())
-        if len(candidates) > 1:
-            name = derivative.name().lower()
-            candidates = (
-                tuple(each for each in candidates if f"{each.aten.replace('_', '')}backward" in name) or candidates
-            )
-        return candidates[0] if candidates else _Forward(self.backward_call, None, "")
 
-    def _number(self, current: _Forward, differentiable: bool) -> None:
-        """Autograd numbers an op's derivative before the op runs, and more of them after an in-place op on a view."""
-        thread, newest = self.thread, private.next_sequence_number() - 1
-        if newest > thread.numbered:
-            own = differentiable or not torch.is_grad_enabled()
-            if thread.latest is not None:
-                for number in range(max(thread.numbered + 1, newest - 8), newest + (not own)):
-                    self._forward[number] = (*self._forward.get(number, ())[-3:], thread.latest)
-            if own:
-                self._forward[newest] = (*self._forward.get(newest, ())[-3:], current)
-            thread.numbered = newest
-            while len(self._forward) > MAX_FORWARD_OPS:
-                self._forward.popitem(last=False)
-        thread.latest = current
+def _number(thread: Thread, call: _Call, args: tuple[Any, ...]) -> None:
+    """Autograd numbers an op's derivative before the op runs, and more of them after an in-place op on a view."""
+    numbers, now = thread.numbers, _next_number()
+    calls, skipped = numbers.calls, now - numbers.next - 1
+    if skipped:
+        calls += [None] * min(skipped - 8, MAX_FORWARD_OPS) + [thread.latest] * min(skipped, 8)
+    calls.append(call if _any_requires_grad(args) or not _grad_enabled() else thread.latest)
+    numbers.next = now
+    if len(calls) > 2 * MAX_FORWARD_OPS:
+        del calls[:-MAX_FORWARD_OPS]
+
+
+def _any_requires_grad(items: Any) -> bool:
+    for item in items:
+        if item.requires_grad if isinstance(item, torch.Tensor) else type(item) is list and _any_requires_grad(item):
+            return True
+    return False
 
 
 def _in_users_code(frame: FrameType | None) -> bool:
@@ -170,9 +219,3 @@ def _in_users_code(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _under_compile(frame: FrameType | None) -> bool:
-    while frame is not None and not private.is_compiled_call(frame):
-        frame = frame.f_back
-    return frame is not None

@@ -1,5 +1,6 @@
 """Looking at a tensor's numbers."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -7,12 +8,14 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from nandebug.frameworks.torch import private
+from nandebug.frameworks.torch import memory, private
 from nandebug.graph.values import Array
+from nandebug.recording.scan import UNMEASURED
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 _WIDE = (torch.float32, torch.float64)
+_ONE_THREAD = 1 << 18  # up to this size, torch's threads would not make a scan quicker
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -22,14 +25,19 @@ def number_type(dtype: torch.dtype) -> type | None:
     return np.sctypeDict.get(name) or getattr(ml_dtypes, name, None)
 
 
+NUMBER_TYPES = {
+    dtype: scalar for dtype in vars(torch).values() if type(dtype) is torch.dtype and (scalar := number_type(dtype))
+}
+
+
 def has_own_dispatch(cls: type) -> bool:
     """Such a subclass, as DTensor is, turns each op into ops on plain tensors."""
-    return cls not in _PLAIN and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    return cls not in PLAIN and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
 def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """The strided tensor that holds its numbers, or None if we cannot look at them."""
-    if type(tensor) not in _PLAIN and has_own_dispatch(type(tensor)):
+    if type(tensor) not in PLAIN and has_own_dispatch(type(tensor)):
         return None
     if tensor.layout is not torch.strided:
         return private.stored_values(tensor) if tensor.layout in _SPARSE and not tensor.is_meta else None
@@ -41,6 +49,32 @@ def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
 def answers_at_once(tensor: torch.Tensor) -> bool:
     """Whether its numbers can be read without waiting for a device."""
     return tensor.is_cpu
+
+
+def norm_at_once(tensor: torch.Tensor, scan: bool = True) -> float:
+    """Of a plain tensor on the CPU: its norm, or `UNMEASURED`. Not finite if it is bad, or is any other tensor."""
+    dtype = tensor.dtype
+    if not (tensor.is_cpu and dtype in NUMBER_TYPES and private.has_storage(tensor)) or tensor.is_nested:
+        return math.nan
+    size = tensor.numel()
+    if not (scan and size and (dtype is torch.float32 or dtype.is_floating_point or dtype.is_complex)):
+        return UNMEASURED
+    if not has_numbers(tensor):
+        return math.nan
+    if dtype is torch.float32 and (size <= _ONE_THREAD or torch.get_num_threads() == 1):
+        address = tensor.data_ptr()
+        if not address % 4 and (tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()):
+            return math.sqrt(memory.sum_of_squares(address, size))
+    check, power = squares_or_norm(tensor)
+    return check.item() ** power  # type: ignore[no-any-return]
+
+
+def has_numbers(tensor: torch.Tensor) -> bool:
+    """FSDP frees the storage of a tensor that lives on."""
+    try:
+        return tensor.untyped_storage().nbytes() >= tensor.itemsize and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
 
 
 def squares_or_norm(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -57,6 +91,13 @@ def squares_or_norm(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def look_into(tensor: torch.Tensor) -> Array:
+    """For use at once: on the CPU it is the tensor's own memory."""
+    if tensor.is_cpu and tensor.numel() and has_numbers(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+        return memory.borrow(tensor, NUMBER_TYPES[tensor.dtype])
+    return to_array(tensor)
 
 
 def to_array(tensor: torch.Tensor) -> Array:

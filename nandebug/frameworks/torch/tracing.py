@@ -12,12 +12,12 @@ from nandebug.frameworks.torch.blocks import Blocks, Mark, Ref
 from nandebug.frameworks.torch.catalog import Action, Op
 from nandebug.frameworks.torch.flows import flow_of
 from nandebug.frameworks.torch.steps import Number, Output, Step
-from nandebug.frameworks.torch.tensors import coordinates, to_array
+from nandebug.frameworks.torch.tensors import coordinates, look_into, to_array
 from nandebug.graph import Node, Origin, ops
 from nandebug.graph.node import How, Source
 from nandebug.graph.values import Sparse
-from nandebug.recording import tracer, workers
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, blame_for, misfits
+from nandebug.recording import shadow, tracer, workers
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, blame_for, fits, misfits, sole_kind
 from nandebug.recording.flow import Elements
 from nandebug.recording.ledger import made_in
 from nandebug.recording.places import Place, callee_of
@@ -82,11 +82,28 @@ class Tracing:
         if op is not None and op.action is Action.COLLECTIVE:
             self._sent(step)
             return
+        if not (bad or views or op is None or self._may_garble(step, op)):
+            self._dropped(step, op)
+            return
         operands = {} if views and not bad else {id(ref): self.examine(ref, step) for ref in step.reads}
         taints = [self._trace_output(step, output, operands, bad) for output in step.outputs]
         self.read(step)
         for output, taint in zip(step.outputs, taints, strict=True):
             self._store(step, output, taint)
+
+    def _may_garble(self, step: Step, op: Op) -> bool:
+        shadows = [each for ref in step.reads for each in ref.block.shadows.values()]
+        garbage = any(each.by_kind[GARBAGE] for each in shadows) or any(number.held.blame for number in step.numbers)
+        return garbage or op.name == "astype" or op.name in ops.GARBLES or any(out.is_view for out in step.outputs)
+
+    def _dropped(self, step: Step, op: Op) -> None:
+        """The outputs are clean, which needs no look at any element."""
+        for output in step.outputs:
+            if output.ref.node.nans is not None and op.name not in ops.TESTS and not _test_in(step.place):
+                tracer.note_drops(output.ref.node, output.ref.node.operands)
+        self.read(step)
+        for output in step.outputs:
+            self._store(step, output, None)
 
     def _trace_output(self, step: Step, output: Output, operands: dict[int, Elements], bad: bool) -> Taint | None:
         ref, node, op = output.ref, output.ref.node, step.op
@@ -187,7 +204,7 @@ class Tracing:
         if ref.tensor is None:
             zeros = np.broadcast_to(np.zeros(()), ref.layout[1])
             return Elements(zeros, ref.layout[1], node=ref.node, destroyed=True)
-        values = to_array(ref.tensor) if ref.block.nbytes else np.zeros(ref.layout[1])
+        values = look_into(ref.tensor) if ref.block.nbytes else np.zeros(ref.layout[1])
         coords = ref.indices and (lambda: coordinates(ref.indices(), values.shape))
         return Elements(values, ref.shape, node=ref.node, coords=coords)
 
@@ -197,8 +214,11 @@ class Tracing:
         sort, maker = block.unseen or (None, None)
         if sort == "note" or elements.destroyed:
             return elements
-        kinds = kinds_of(elements.values)
         taint = block.labels(ref.layout)
+        if not (is_new or ref.node.nans is None) and fits(elements.values, taint):
+            elements.taint = taint and Taint(shadow.own(taint.labels), taint.blames)
+            return elements
+        kinds = kinds_of(elements.values)
         wrong = misfits(taint.labels, kinds) if taint else kinds != 0
         elements.taint = taint and Taint(np.array(taint.labels), taint.blames)
         if not wrong.any():
@@ -250,7 +270,9 @@ class Tracing:
         return found[1]
 
     def _describe_from_labels(self, node: Node, taint: Taint | None) -> None:
-        if taint is not None and taint.labels.shape == node.shape:
+        if taint is not None and taint.labels.shape == node.shape and (kind := sole_kind(taint.blames)):
+            tracer.describe_sole(node, taint, kind)
+        elif taint is not None and taint.labels.shape == node.shape:
             kinds = taint.labels & KIND_BITS
             tracer.describe(node, Elements(kinds, node.shape, taint), np.asarray(kinds * (kinds != GARBAGE)))
         elif taint is not None:

@@ -1,5 +1,6 @@
 """The results of training: the loss, the gradients that an optimizer is about to apply, and the weights."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from nandebug.frameworks.torch.blocks import Mark, Ref
 from nandebug.frameworks.torch.steps import Step
 from nandebug.graph import Node, Origin
 from nandebug.graph.node import How
-from nandebug.recording.frames import user_frames
+from nandebug.recording.frames import Point, user_frames
 from nandebug.recording.places import Place
 from nandebug.recording.variables import Variables
 
@@ -26,12 +27,17 @@ class Training:
     def __init__(self, observer: "TorchObserver") -> None:
         self._observer = observer
         self._ledger = observer.host.ledger
+        self.steps: Counter[Point] = Counter()  # by the line that calls the optimizer
         self._skipped: list[tuple[Node, Place]] = []  # since the scaler's last good step
 
     def _bad(self, tensors: Iterable[tuple[Any, str | None]], place: Place) -> Iterator[Ref]:
         observer = self._observer
         observer.backlog.flush()
+        shortcut = observer.shortcut
         for tensor, name in tensors:
+            block = shortcut.block_of(tensor) if shortcut else None
+            if block is not None and block.state is not None and block.state.nans == 0 and not block.unseen:
+                continue
             ref = observer.look_at(tensor, place) if isinstance(tensor, torch.Tensor) else None
             if ref is not None and ref.node.origins:
                 ref.node.name = name or ref.node.name
@@ -80,13 +86,15 @@ class Training:
     def _gradients(self, parameters: Iterable[torch.Tensor]) -> Iterator[tuple[Any, str | None]]:
         for parameter in parameters:
             name = self._observer.sites.path_of(parameter)
-            yield parameter.grad, f"{name or 'parameter'}.grad" if name or self._is_new(parameter.grad) else None
+            if (gradient := parameter.grad) is not None:
+                yield gradient, f"{name or 'parameter'}.grad" if name or self._is_new(gradient) else None
 
     def _is_new(self, tensor: Any) -> bool:
         return not self._observer.holders_among([tensor])
 
     def check_gradients(self, optimizer: torch.optim.Optimizer, place: Place) -> None:
         self._observer.recorder.ops += 1
+        self.steps[place.point] += 1
         for ref in self._bad(self._gradients(_parameters(optimizer)), place):
             if ref.node.nans or ref.node.infs:
                 # A fused optimizer is told by the scaler to skip the step. Any other is about to take it.
@@ -105,6 +113,11 @@ class Training:
             for key, value in optimizer.state.get(parameter, {}).items()
         ]
         self._check_written([*state, *((parameter, path_of(parameter)) for parameter in parameters)], place)
+
+    def spoiled_by_update(self, weight: torch.Tensor, place: Place) -> None:
+        if ref := self._observer.look_at(weight, place):
+            self._observer.tracing.examine(ref, None)
+            self._result(ref, "weights", place)
 
     def _check_written(self, tensors: list[tuple[Any, str | None]], place: Place) -> None:
         # Only what is known to be bad: a mask that a buffer has always held is not news.
