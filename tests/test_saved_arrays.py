@@ -129,6 +129,27 @@ def test_a_nested_checkpoint(listed, as_zip):
     }
 
 
+def test_a_checkpoint_too_large_to_map_is_read_a_tensor_at_a_time(listed, check, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("unable to mmap 27917295581 bytes from file <m.pt>: Cannot allocate memory (12)")
+
+    array = spoiled()
+    bad = torch.from_numpy(array)
+    tensors = {"none": torch.ones(0), "good": torch.ones(9), "part": bad[2:].T, "half": torch.nn.Parameter(bad.half())}
+    torch.save(tensors, "m.pt")
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    assert listed("m.pt") == {"part": truth(array[2:].T), "half": truth(array)}
+    assert "unchecked" not in check("m.pt")[1]
+
+
+def test_a_checkpoint_that_was_compressed(listed):
+    torch.save({"w": torch.from_numpy(spoiled()), "v": torch.zeros(1000)}, "plain.pt")
+    with zipfile.ZipFile("plain.pt") as plain, zipfile.ZipFile("m.pt", "w", zipfile.ZIP_DEFLATED) as packed:
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+    assert listed("m.pt") == {"w": truth(spoiled())}
+
+
 def test_a_healthy_checkpoint_with_a_scheduler_is_clean(check):
     model = torch.nn.Linear(2, 2)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.Adam(model.parameters()))

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_STORED, ZipFile
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ def read(path: Path) -> Iterator[Found]:
         elif id(value) in seen:
             continue
         elif isinstance(value, torch.Tensor) and not value.is_nested:
-            yield _tensor(name, seen.setdefault(id(value), value))
+            yield _tensor(name, _from_file(seen.setdefault(id(value), value), path))
         elif isinstance(value, list | tuple) and {type(item) for item in value} == {float}:
             yield _numbers(name, seen.setdefault(id(value), value))
         elif isinstance(value, Mapping | list | tuple | set | torch.Tensor):
@@ -51,16 +52,41 @@ def _label(key: object) -> str:
 
 
 def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"  # the older format cannot be mapped
+    mappable = _is_mappable(path)
     try:
         with warnings.catch_warnings(action="ignore"), torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            try:
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            except RuntimeError as error:
+                if "unable to mmap" not in str(error):
+                    raise
+            # PyTorch maps the file as writable, which the system refuses if it is larger than memory.
+            return torch.load(path, map_location="meta", weights_only=True)
     except MemoryError:
         raise
     except Exception as error:
         # An unpickler that is given damaged bytes can raise anything.
         raise _refusal(path, error) from error
+
+
+def _is_mappable(path: Path) -> bool:
+    """Not the format before zips, nor a zip that was compressed later, whose bytes would be taken for numbers."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return False
+    with ZipFile(path) as archive:
+        return all(entry.compress_type == ZIP_STORED for entry in archive.infolist())
+
+
+def _from_file(tensor: torch.Tensor, path: Path) -> torch.Tensor:
+    """For a tensor that was loaded without its numbers, one that has them, mapped as read-only."""
+    storage = tensor.untyped_storage() if tensor.is_meta and tensor.layout is torch.strided else None
+    offset = getattr(storage, "_checkpoint_offset", None)
+    if storage is None or offset is None or not tensor.numel():
+        return tensor
+    with warnings.catch_warnings(action="ignore"):
+        stored = torch.from_numpy(np.memmap(path, np.uint8, "r", offset, storage.nbytes()))
+    return stored.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _refusal(path: Path, error: Exception) -> ArrayFileError:
@@ -73,10 +99,10 @@ def _refusal(path: Path, error: Exception) -> ArrayFileError:
         )
     if "TorchScript" in text:
         return UnreadableError(f"{path} is a TorchScript program, which weights_only refuses. Save its state_dict")
-    if "unable to mmap" in text:
-        return UnreadableError(f"{path} is more than this machine will map into memory")
     reason = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0].partition(". ")[0]
-    return ArrayFileError(f"{path} is damaged, or is not a PyTorch checkpoint: {reason or type(error).__name__}")
+    return ArrayFileError(
+        f"{path} is damaged, or is no checkpoint that weights_only reads: {reason or type(error).__name__}"
+    )
 
 
 def _numbers(name: str, value: Any) -> Tally:
@@ -101,11 +127,11 @@ def _tensor(name: str, tensor: torch.Tensor) -> Found:
     if tensor.numel() > MAX_REPEATED and not tensor.is_meta and tensor.nbytes > tensor.untyped_storage().nbytes():
         return f"`{name}` is a view that repeats its numbers to more than {MAX_REPEATED:,} elements"
     tensor = tensor.dequantize() if tensor.is_quantized else tensor
-    if dense_part(tensor) is None:
+    if dense_part(tensor) is None and (tensor.numel() or number_type(tensor.dtype) is None):
         return f"`{name}` has no numbers that can be read ({tensor.dtype} on {tensor.device})"
     dtype = np.dtype(number_type(tensor.dtype))
     tally = Tally(name, shape, dtype, locate)
-    for piece in _pieces(tensor) if is_inexact(dtype) else ():
+    for piece in _pieces(tensor) if is_inexact(dtype) and tensor.numel() else ():
         tally.add(to_array(piece))
     return tally
 
