@@ -8,7 +8,6 @@ from nandebug.diagnose.verdict import Diagnosis, Finding
 from nandebug.graph import Origin, Site
 from nandebug.render import words
 from nandebug.render.terminal import paint
-from nandebug.render.words import help_for as help_for
 
 FULL_FINDINGS = 2
 BRIEF_ITEMS = 5
@@ -74,7 +73,8 @@ class Layout:
             yield from self._origin(step, origin)
         yield from _wrapped(f"{len(finding.chain) + 1}. {words.spread(finding)}", "", "   ", self._width)
         yield ""
-        yield from self._labelled("help", _wrapped(f"help: {help_for(finding)}", "", "      ", self._width), "cyan")
+        advice = _wrapped(f"help: {words.help_for(finding)}", "", "      ", self._width)
+        yield from self._labelled("help", advice, "cyan")
 
     def _origin(self, step: int, origin: Origin) -> Iterator[str]:
         title = f"{step}. {words.made(origin)}"

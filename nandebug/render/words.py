@@ -15,6 +15,7 @@ from nandebug.render.terminal import inert, location, short_path
 _LEFT_AS = {
     "printed": "printed",
     "saved": "saved",
+    "returned": "returned",
     "number": "turned into a Python number",
     "raised": "in the call that raised",
     "compared": "let through by the assertion",
