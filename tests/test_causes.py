@@ -341,9 +341,9 @@ def recorded(folder, setting, statement):
     return recording.graph
 
 
-# Their faults are in the tests of several ranks, of ONNX and of JAX.
+# Their faults are in the tests of several ranks, of ONNX, of PyTensor and of JAX.
 JAX_CAUSES = {"not_positive_definite", "singular_matrix", "index_out_of_bounds", "only_when_compiled"}
-ELSEWHERE = {"other_rank", "earlier_gradient", "bad_weight", *JAX_CAUSES}
+ELSEWHERE = {"other_rank", "earlier_gradient", "bad_weight", "outside_support", *JAX_CAUSES}
 
 
 @pytest.mark.parametrize("fix", [fix for fix in FIXES if fix not in ELSEWHERE])

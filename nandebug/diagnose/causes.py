@@ -54,6 +54,9 @@ def _brought_in(origin: Origin) -> Cause:
     if origin.source == "input" and (origin.node.name or "").endswith(("running_mean", "running_var")):
         message = f"the running statistics in {origin.node.name} already held {what}, from an earlier batch."
         return Cause("poisoned_statistics", "BatchNorm's statistics are poisoned", message)
+    if origin.source == "constant" and origin.negative and site and site.library and site.library.package == "pymc":
+        message = "the value lies outside this distribution's support, so its log-density is -Inf."
+        return Cause("constant", "a value has probability 0", message, fix="outside_support")
     if origin.source == "constant":
         return Cause("constant", f"the program wrote {what}", f"{what} is written here as a constant.")
     if origin.source == "uninitialized":

@@ -80,6 +80,8 @@ FIXES = {
     "lost_epsilon": f"compute this part in a wider type, or take the guard from finfo(dtype).eps. {_SAME}",
     "bad_weight": "export the model again from weights that are finite. If it was converted to float16, keep the "
     f"weights above 65,504 in float32. {_SAME}",
+    "outside_support": "check the observed data and the starting point against the distribution's support, or choose "
+    f"a distribution that covers them. {_CHANGES}.",
     "not_positive_definite": "add a larger jitter to the diagonal, as in a + 1e-6 * a.trace() * np.eye(len(a)), or "
     f"compute in float64. {_CHANGES} slightly.",
     "singular_matrix": "remove the rows that depend on others, add a small multiple of the identity, or use "

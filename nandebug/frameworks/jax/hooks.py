@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +16,7 @@ from nandebug.frameworks.jax import callbacks, lanes, private
 from nandebug.frameworks.jax.arrays import norms_of, spare_copy
 from nandebug.frameworks.jax.calls import Call
 from nandebug.frameworks.jax.observer import JaxObserver
-from nandebug.frameworks.modes import FREE, NESTED, thread, unrecorded
+from nandebug.frameworks.modes import FREE, NESTED, Mode, thread, unrecorded
 from nandebug.frameworks.numpy.hooks import hide_our_frames
 from nandebug.frameworks.numpy.steps import guarded
 from nandebug.graph.node import How
@@ -23,6 +24,13 @@ from nandebug.recording import workers
 from nandebug.recording.frames import hidden, is_user_file
 
 Function = Callable[..., Any]
+
+
+class _Thread(threading.local):
+    in_call = False
+
+
+_here = _Thread()
 
 
 @hidden
@@ -37,6 +45,16 @@ def _observers() -> list[Any]:
 def _tell(observers: list[JaxObserver], event: Function, *args: Any) -> None:
     for observer in observers:
         unrecorded(guarded, observer.host, event, observer, *args)
+
+
+@hidden
+def _in_mode(mode: Mode, in_call: bool, function: Function, args: Any, kwargs: Any) -> Any:
+    before = thread.mode, _here.in_call
+    try:
+        thread.mode, _here.in_call = mode, in_call
+        return function(*args, **kwargs)
+    finally:
+        thread.mode, _here.in_call = before
 
 
 def _around(describe: Callable[..., Call | None]) -> Callable[[Function], Function]:
@@ -54,14 +72,14 @@ def _around(describe: Callable[..., Call | None]) -> Callable[[Function], Functi
                 try:
                     callbacks.running.append(call.log)
                     start = perf_counter()
-                    result = original(*args, **kwargs)
+                    result = _in_mode(NESTED, True, original, args, kwargs)
                     # With no lock held, since a callback on another thread may need it before the result is ready.
                     finished = unrecorded(_finish, call, result)
                     call.seconds = perf_counter() - start
                 finally:
                     callbacks.running[:] = [log for log in callbacks.running if log is not call.log]
             except BaseException as error:
-                hide_our_frames(error, 1)
+                hide_our_frames(error, 2 if call else 1)
                 if call and observers and isinstance(error, Exception):
                     _tell(observers, JaxObserver.failed, call)
                 raise
@@ -164,15 +182,12 @@ def telling(event: Function, *how: How) -> Callable[[Function], Function]:
         @functools.wraps(original)
         @hidden
         def hook(array: Any, *args: Any, **kwargs: Any) -> Any:
-            observers, mode = _observers(), thread.mode
+            observers = _observers()
             try:
-                thread.mode = NESTED if observers else mode
-                result = original(array, *args, **kwargs)
+                result = _in_mode(NESTED if observers else thread.mode, False, original, (array, *args), kwargs)
             except BaseException as error:
-                hide_our_frames(error, 1)
+                hide_our_frames(error, 2)
                 raise
-            finally:
-                thread.mode = mode
             if observers and result is not array:
                 _tell(observers, event, array, *how, result, sys._getframe(1))
             return result
@@ -189,6 +204,16 @@ def converting(original: Function) -> Function:
     def hook(value: Any) -> Any:
         is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
         return told(value) if is_plain or (type(value) is float and value - value != 0) else original(value)
+
+    return hook
+
+
+def tracing(original: Function) -> Function:
+    """The NumPy ops of JAX's compiler are not recorded. Those of the function that it traces are."""
+
+    @hidden
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        return _in_mode(FREE if _here.in_call and thread.mode is NESTED else thread.mode, False, original, args, kwargs)
 
     return hook
 
@@ -222,15 +247,11 @@ def calling_back(original: Function, *, for_value: bool) -> Function:
     @functools.wraps(original)
     @hidden
     def hook(*args: Any, **params: Any) -> Any:
-        logs, mode = list(callbacks.running), thread.mode
-        try:
-            thread.mode = NESTED if logs else mode
-            results = original(*args, **params)
-            for log in logs:
-                log.returned(params["callback"], args, results) if for_value else log.shown(args)
-            return results
-        finally:
-            thread.mode = mode
+        logs = list(callbacks.running)
+        results = _in_mode(NESTED if logs else thread.mode, False, original, args, params)
+        for log in logs:
+            unrecorded(*((log.returned, params["callback"], args, results) if for_value else (log.shown, args)))
+        return results
 
     return hook
 

@@ -38,7 +38,11 @@ class Companion(JaxObserver):
         return contextlib.nullcontext()
 
     def settle(self, frame: FrameType | None, ended: bool) -> None:
-        """The ledger is always up to date."""
+        """The ledger is always up to date, but the NumPy values that JAX makes for itself are not the program's."""
+        for node in self.recorder.nodes:
+            site = node.site
+            if site and site.library and site.library.package == "jax" and site.framework == "numpy":
+                node.internal = True
 
     def detach(self) -> None:
         self.arrays.clear()
@@ -67,6 +71,7 @@ def _type_hooks() -> list[tuple[type, dict[str, Any]]]:
 def _attribute_hooks() -> list[tuple[Any, str, Any]]:
     planned: list[tuple[tuple[Any, str], Any]] = [
         (private.JIT_UNDER_TRANSFORM, hooks.transformed),
+        (private.TRACING, hooks.tracing),
         (private.CLOSED_OVER, hooks.closing_over),
         (private.BATCHED_OP, hooks.batching),
         *((each, hooks.converting) for each in private.CONVERSIONS),

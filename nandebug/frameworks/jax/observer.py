@@ -14,7 +14,6 @@ from nandebug.frameworks.jax.catalog import op_named
 from nandebug.frameworks.jax.inside import Inside
 from nandebug.frameworks.jax.operands import Operands, is_array
 from nandebug.frameworks.jax.sites import Scope, scope_of_call, transforming_frame
-from nandebug.frameworks.numpy.memory import covers, settle
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.graph import Node, Site, ops
 from nandebug.graph.node import How
@@ -56,8 +55,10 @@ class JaxObserver:
             assert node is not None
             if names and not node.named_by_user and not (found and node in operands):
                 node.name = names[position]
-            if is_array(output) and not self.arrays.find(output):
-                held = self.arrays.hold(output, node, found[position].taint if found else None)
+            if is_array(output):
+                held = self.arrays.find(output) or self.arrays.hold(
+                    output, node, found[position].taint if found else None
+                )
                 if node.origins and not decides:
                     self.host.ledger.made(held, place, call.frame if place.direct else None)
         if met_bad and found is None and nodes and nodes[0] and op not in ops.TESTS:
@@ -110,22 +111,17 @@ class JaxObserver:
                 host.escape(held.node, result, held.taint, place)
 
     def to_numpy(self, array: Any, result: Any, frame: FrameType) -> None:
-        host, place = self.host, self._arrive(frame)
+        place = self._arrive(frame)
         if place is None or type(result) is not np.ndarray or number_type(array) is None:
             return
         held = self._look_at(array, place)
         self._read("array", [held], place)
-        if held.taint or result.dtype != array.dtype:
-            host.bring_in("numpy", held.node, result, held.taint, place)
-        elif not host.memory.find(result):
-            node = host.inputs.node("numpy", (held.node,), result, place.site)
-            node.norm, entry = held.node.norm, host.memory.entry_for(result)
-            settle(entry, node, covers(entry, result))
+        self.operands.hand_to_numpy("numpy", held.node, result, held.taint, place, unread=True)
 
     def from_numpy(self, given: Any, result: Any, frame: FrameType) -> None:
         """JAX gave a NumPy value or a Python float its own type."""
         if place := self._arrive(frame):
-            self._read("array", self.operands.converted(given, result, place.site), place)
+            self._read("array", self.operands.converted(given, result, place), place)
 
     def handed_over(self, array: Any) -> None:
         """To a function that closes over it, or to code that we cannot see."""

@@ -12,8 +12,9 @@ from nandebug.frameworks.jax.arrays import Arrays, Held, norms_of, number_type, 
 from nandebug.frameworks.jax.replay import Value
 from nandebug.frameworks.jax.sites import Scope
 from nandebug.frameworks.numpy.inputs import Holder
+from nandebug.frameworks.numpy.memory import covers, root_of, settle
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.values import INT, SORTS
+from nandebug.frameworks.numpy.values import INT, SORTS, plain
 from nandebug.graph import Node, Site
 from nandebug.graph.node import Source
 from nandebug.graph.values import Array
@@ -21,7 +22,7 @@ from nandebug.recording import tracer
 from nandebug.recording.blame import Taint, misfits
 from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, elementwise
-from nandebug.recording.places import writes_non_finite
+from nandebug.recording.places import Place, writes_non_finite
 from nandebug.recording.recorder import allowing
 from nandebug.recording.scan import LAZY_SIZE, kinds_of, scan
 
@@ -45,10 +46,10 @@ class Operands:
         """Of those that are numbers. A large array that is new to us is scanned only if something goes wrong."""
         holders: list[Any] = []
         for leaf in leaves:
-            if held := self._arrays.find(leaf):
-                holders.append(held)
-            elif is_array(leaf):
-                holders.append(self.meet(leaf, site, lazily=True, spare=spares.get(id(leaf))))
+            if is_array(leaf):
+                holders.append(
+                    self._arrays.find(leaf) or self.meet(leaf, site, lazily=True, spare=spares.get(id(leaf)))
+                )
             elif SORTS[type(leaf)] <= INT or id(leaf) in self._host.memory.scalars:
                 holders.append(self._host.inputs.holder(leaf, lazily=True))
             elif isinstance(leaf, int | float | complex):
@@ -66,8 +67,9 @@ class Operands:
         return taints
 
     def _known_to_numpy(self, value: Any) -> Holder | None:
-        known = self._host.memory.scalars.get(id(value)) or self._host.memory.find(value)
-        return known if hasattr(known, "node") else None
+        if isinstance(value, np.ndarray):
+            return self._host.inputs.holder(value, lazily=True) if self._host.memory.find(root_of(value)) else None
+        return self._host.memory.scalars.get(id(value))
 
     def meet(self, array: Any, site: Site, *, lazily: bool = False, spare: Any = None) -> Held:
         """An array from before the recording, or from code that we cannot see. `spare`: its copy, if it is donated."""
@@ -99,27 +101,40 @@ class Operands:
         if self._recorder.keeps_values and node.number_type and self._recorder.affords(node, array.nbytes):
             node.kept = np.array(array)[()]
 
-    def converted(self, given: Any, result: Any, site: Site) -> list[Holder]:
+    def converted(self, given: Any, result: Any, place: Place) -> list[Holder]:
         """Gives `result` the history of the value that it was made from, whose holder is returned."""
-        inputs = self._host.inputs
-        if not (np.ndim(given) or self._known_to_numpy(given)) or number_type(np.asarray(result)) is None:
+        inputs, array = self._host.inputs, np.asarray(result)
+        if not (np.ndim(given) or self._known_to_numpy(given)) or number_type(array) is None:
             return []
         holder = inputs.holder(given)
-        elements = Elements(result, np.shape(result), node=holder.node)
-        if holder.node.origins or scan(np.asarray(result)) is None:
-            elements = self._narrowed(inputs.examine(holder, given), np.asarray(result), site)
+        if isinstance(given, np.ndarray) and array.dtype == given.dtype:
+            return [holder]  # a view
+        elements = Elements(array, array.shape, node=holder.node)
+        if holder.node.origins or scan(array) is None:
+            elements = self._narrowed(inputs.examine(holder, given), array, _as_cast(place.site))
         assert elements.node is not None
         if isinstance(result, np.ndarray):
-            self._arrays.hold(result, elements.node, elements.taint)
+            self.hand_to_numpy("astype", elements.node, result, elements.taint, place, unread=False)
         elif elements.taint:
             self._host.memory.hold(result, elements.node, elements.taint.only)
         return [holder]
 
+    def hand_to_numpy(
+        self, op: str, source: Node, array: Array, taint: Taint | None, place: Place, *, unread: bool
+    ) -> None:
+        host = self._host
+        if taint or (array.dtype != source.dtype and scan(plain(array)) is None):
+            host.bring_in(op, source, array, taint, place, unread=unread)
+        elif not host.memory.find(array):
+            node, entry = host.inputs.node(op, (source,), array, place.site), host.memory.entry_for(array)
+            node.norm = source.norm
+            settle(entry, node, covers(entry, array))
+
     def value(self, given: Any, aval: Any, scope: Scope, spare: Any = None) -> Value:
         """An argument or a constant of a jaxpr, in the type that the jaxpr takes it in."""
         site, raw = scope.site("input"), given if spare is None else spare
-        if (held := self._arrays.find(given)) or is_array(given):
-            held, values = held or self.meet(given, site, spare=spare), to_host(raw)
+        if is_array(given):
+            held, values = self._arrays.find(given) or self.meet(given, site, spare=spare), to_host(raw)
             if held.node.nans is None:
                 self.scan_input(held, raw)
             elif misfits(held.taint.labels if held.taint else np.zeros((), np.int32), kinds_of(values)).any():
@@ -141,7 +156,6 @@ class Operands:
         if np.array_equal(kinds_of(array), kinds_of(elements.values)):
             taint = elements.taint and Taint(np.array(elements.taint.labels), dict(elements.taint.blames))
             return Elements(array, array.shape, taint, elements.node)
-        site = _as_cast(site)
         return self._builder.op(
             "astype", [elements], np.array(array), site, partial(elementwise, [elements], array.ndim)
         )

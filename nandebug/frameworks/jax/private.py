@@ -35,6 +35,7 @@ current_source = source_info_util.current
 JIT_UNDER_TRANSFORM = pjit.jit_p, "impl"
 CALLBACKS = [(callback, "pure_callback_impl"), (callback, "io_callback_impl")]
 DEBUG_CALLBACKS = [(debugging.debug_callback_p, "impl"), (debugging.debug_print_p, "impl")]
+TRACING = pjit, "_trace_for_jit"
 CONVERSIONS = [(dtypes, "canonicalize_value"), (api, "canonicalize_value")]  # of NumPy's and Python's numbers
 CLOSED_OVER = partial_eval.DynamicJaxprTrace, "_new_const"
 BATCHED_OP = batching.BatchTrace, "process_primitive"

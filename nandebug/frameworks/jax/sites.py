@@ -154,6 +154,7 @@ _spots: dict[object, Spot] = {}
 
 def _spot(frames: Iterable[Frame], outer: Spot | None, in_formula: bool) -> Spot | None:
     libraries: list[Frame] = []
+    formula: list[Frame] = []
     user, frames = None, iter(frames)
     for frame in frames:
         sort = _sort(frame[0])
@@ -165,7 +166,8 @@ def _spot(frames: Iterable[Frame], outer: Spot | None, in_formula: bool) -> Spot
         if sort == "library":
             libraries.append(frame)
         elif sort == "numpy" and in_formula:
-            libraries[:] = [frame]  # the outermost is the formula, and those inside it are its ops
+            formula = [frame]  # the outermost, since those inside it are its ops
+    libraries = libraries or formula
     if user is None and outer is None and libraries:
         user, libraries = libraries[0], []  # an installed program: there is no better line
     if user is None and (outer is None or not libraries):
@@ -198,9 +200,8 @@ def _new_spot(user: Frame | None, libraries: list[Frame], outer: Spot | None, cu
             site, library=LibraryCall(package, entry, file, inner.line, inner.function, inner.source.strip())
         )
         # The user knows these, and not the square root that they end in.
-        derivative = next(
-            (name for name in ("norm", "std") if inner.function.endswith(name) and package == "jax"), called
-        )
+        known = (inner.function, entry, outer.derivative or "" if outer else "") if file.startswith("jax/") else ()
+        derivative = next((name for name in ("norm", "std") if name in [each.split("_")[-1] for each in known]), called)
     return Spot(site, user, called, None if custom else derivative, shown)
 
 
