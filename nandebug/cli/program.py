@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -14,12 +14,15 @@ from typing import Any
 
 import click
 
+from nandebug.cli.shadowing import OurModules
+
 
 @dataclass
 class Program:
     target: str
     is_module: bool
     arguments: list[str]
+    ours: OurModules = field(default_factory=OurModules)
 
     def prepare(self) -> str:
         """Set `sys.argv` and `sys.path`. Returns the file or folder that is the user's own code."""
@@ -28,6 +31,7 @@ class Program:
             (path / "__main__.py" if path.is_dir() else path).stat()
         if not sys.flags.safe_path:
             sys.path[0] = str(Path.cwd() if self.is_module else path if path.is_dir() else path.resolve().parent)
+            self.ours.give_way_to(sys.path[0])
         sys.argv = [self.target, *self.arguments]
         if not self.is_module:
             return str(path)

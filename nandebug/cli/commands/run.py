@@ -1,41 +1,23 @@
 """`nandebug run`."""
 
-import _thread
-import contextlib
 import os
 import re
-import signal
 import sys
-import threading
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from nandebug.cli import output
-from nandebug.cli.program import Program, exit_status, wait_for_threads
-from nandebug.errors import UnsupportedPythonError
-from nandebug.imports import AfterImport
+from nandebug.cli.program import Program
+from nandebug.cli.watcher import Watcher
 
 if TYPE_CHECKING:
-    from nandebug.frameworks.session import Session
-    from nandebug.graph import Graph, Origin, Result
+    from nandebug.graph import Graph
     from nandebug.report import Report
 
-EARLY_REPORT_SECONDS = 2.0
-# We hook these too, and must know if one is still being imported when it brings NumPy in.
-_IMPORT_NUMPY = ("torch", "jax", "ml_dtypes")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
-
-
-class _Stopped(BaseException):
-    """`--stop`. Not an `Exception`, so the program does not catch it by accident."""
-
-
-def _terminate(*_: object) -> None:
-    raise _Stopped
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
@@ -47,36 +29,95 @@ def _terminate(*_: object) -> None:
     callback=output.writable,
     metavar="FILE",
 )
+@click.option(
+    "--inputs",
+    help="For a model: an .npz file with an array for each input. Without it, seeded test values are used.",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE.npz",
+)
 @click.option("--stop", is_flag=True, help="End the program at the first finding.")
 @output.strict_option
 @output.infs_option
-@click.argument("words", metavar="(SCRIPT | -m MODULE) [ARGS...]", nargs=-1, type=click.UNPROCESSED)
-def run(json_file: Path | None, save: Path | None, stop: bool, strict: bool, infs: bool, words: tuple[str, ...]) -> int:
-    """Run a Python program, unchanged, and report the op that made its NaN or Inf.
+@click.argument("words", metavar="(SCRIPT | -m MODULE) [ARGS...] | MODEL.onnx", nargs=-1, type=click.UNPROCESSED)
+def run(words: tuple[str, ...], **options: Any) -> int:
+    """Run a Python program, unchanged, or an ONNX model, and report the op that made its NaN or Inf.
 
     The report goes to standard error. Exits 0 when clean, 1 when spoiled and 3 when unchecked, unless the program
     itself fails, in which case its status stands.
     """
-    program = _program(list(words))
-    for option, path in (("--json", json_file), ("--save", save)):
-        if path and (path.suffix == ".py" or path == Path(program.target).absolute()):
-            raise click.UsageError(f"{option} takes the file to write, and {path.name} looks like the program")
-    if save and save.is_dir() and "RANK" not in os.environ:
-        raise click.UsageError(f"--save takes the file to write, and {save} is a folder")
-    watcher = _Watcher(program.prepare(), keep_values=save is not None, stop=stop, strict=strict, infs=infs)
+    if not (words and words[0].lower().endswith(".onnx") and not words[0].startswith("-")):
+        return _run_program(_program(list(words)), **options)
+    # A model takes no arguments of its own, so the options that follow it are ours.
+    later = run.make_context(
+        "nandebug run", list(words[1:]), allow_interspersed_args=True, ignore_unknown_options=False
+    )
+    if extra := later.params.pop("words"):
+        raise click.UsageError(f"a model takes no argument such as {extra[0]}; give it --inputs FILE.npz")
+    given = [name for name in later.params if later.get_parameter_source(name) is ParameterSource.COMMANDLINE]
+    return _run_model(Path(words[0]), **options | {name: later.params[name] for name in given})
+
+
+def _run_program(
+    program: Program,
+    *,
+    json_file: Path | None,
+    save: Path | None,
+    inputs: Path | None,
+    stop: bool,
+    strict: bool,
+    infs: bool,
+) -> int:
+    if inputs:
+        raise click.UsageError(f"--inputs is for an .onnx model, and {program.target} is not one")
+    _check_outputs(json_file, save, "the program", ".py", [Path(program.target)])
+    watcher = Watcher(program.prepare(), keep_values=save is not None, stop=stop, strict=strict, infs=infs)
     graph, status = watcher.watch(program)
     if graph is None:
         return status
+    with program.ours:
+        verdict_status = _write(graph, watcher.report(graph, failed=status != 0), json_file, save)
+    return status or verdict_status
+
+
+def _run_model(
+    model: Path, *, json_file: Path | None, save: Path | None, inputs: Path | None, stop: bool, strict: bool, infs: bool
+) -> int:
+    from nandebug.api import check
+    from nandebug.frameworks.onnx import ModelError
+    from nandebug.models import MissingExtraError, from_onnx
+    from nandebug.progress import progress
+
+    if stop:
+        raise click.UsageError("--stop is for a program; a model is always run to its end")
+    _check_outputs(json_file, save, "the model or its inputs", ".onnx .npz .onnx_data .data", [model, inputs or model])
+    try:
+        with progress(f"running {model.name}"):
+            graph = from_onnx(model, inputs, keep_values=save is not None)
+    except (ModelError, MissingExtraError) as error:
+        raise click.ClickException(str(error)) from error
+    report = check(graph, strict=strict, infs=infs)
+    output.show(report, sys.stderr, "nandebug: ")
+    return _write(graph, report, json_file, save)
+
+
+def _check_outputs(json_file: Path | None, save: Path | None, what: str, suffixes: str, read: list[Path]) -> None:
+    for option, path in (("--json", json_file), ("--save", save)):
+        if path and (path.suffix in suffixes.split() or path in [each.absolute() for each in read]):
+            raise click.UsageError(f"{option} takes the file to write, and {path.name} looks like {what}")
+    if save and save.is_dir() and "RANK" not in os.environ:
+        raise click.UsageError(f"--save takes the file to write, and {save} is a folder")
+
+
+def _write(graph: "Graph", report: "Report", json_file: Path | None, save: Path | None) -> int:
     from nandebug.graph.graph import path_for_rank
 
-    report = watcher.report(graph, failed=status != 0)
     if save:
         graph.save(path_for_rank(save, graph.rank))
     if json_file:
         output.write_json(
             report.to_dict(), path_for_rank(json_file, graph.rank) if json_file.suffix == ".json" else json_file
         )
-    return status or output.STATUS[report.verdict]
+    return output.STATUS[report.verdict]
 
 
 def _program(words: list[str]) -> Program:
@@ -93,123 +134,3 @@ def _program(words: list[str]) -> Program:
         known = [name for option in run.params for name in (*option.opts, *option.secondary_opts) if name[0] == "-"]
         raise click.UsageError(f"no such option: {words[0]}; the options are {', '.join(known)} and -m")
     return Program(words[0], False, words[1:])
-
-
-class _Watcher:
-    def __init__(self, own_code: str, *, keep_values: bool, stop: bool, strict: bool, infs: bool) -> None:
-        self._own_code = own_code
-        self._keep_values, self._stop, self._strict, self._infs = keep_values, stop, strict, infs
-        self._stderr = sys.stderr
-        self._session: Session | None = None
-        self._unsupported: UnsupportedPythonError | None = None
-        self._distributed = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-        self._found = self._halting = self._ended = False
-        self._reported_early: str | None = None
-        self._printing = threading.Lock()
-
-    def watch(self, program: Program) -> "tuple[Graph | None, int]":
-        """The graph, which is None in a process that the program forked, and the program's exit status."""
-        process = os.getpid()
-        variables: dict[str, Any] = {}
-        error = None
-        # The program may set up its environment, such as the number of BLAS threads, before it imports NumPy.
-        undo: list[Callable[[], None]] = []
-        AfterImport("numpy", lambda _: self._start(), undo.append)
-        for name in _IMPORT_NUMPY:
-            AfterImport(name, lambda _: None, undo.append)
-        if self._distributed:
-            # When one rank ends, the launcher ends the others, which must still save their graphs.
-            signal.signal(signal.SIGTERM, _terminate)
-        try:
-            program.execute(variables)
-        except BaseException as raised:
-            error = raised
-        if self._distributed:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        stopped = isinstance(error, _Stopped) or (self._halting and isinstance(error, KeyboardInterrupt))
-        status = (0 if self._halting else 128 + signal.SIGTERM) if stopped else exit_status(error)
-        if not stopped:
-            with contextlib.suppress(KeyboardInterrupt):
-                wait_for_threads()
-        for step in undo:
-            step()
-        with self._printing:
-            self._ended = True
-        if os.getpid() != process:
-            return None, status
-        if self._unsupported:
-            raise self._unsupported
-        if self._session is None:
-            from nandebug.graph import Graph
-
-            return Graph(), status
-        if stopped:
-            self._session.forget_unread()
-        kept = [value for name, value in variables.items() if not name.startswith("__")]
-        return self._session.stop(None, None if stopped else error, kept), status
-
-    def _start(self) -> None:
-        from nandebug.frameworks.session import Session
-        from nandebug.recording.frames import claim_for_user
-
-        claim_for_user(self._own_code)
-        self._session = Session(keep_values=self._keep_values, scope="program")
-        self._session.listen(self._hear)
-        try:
-            self._session.start()
-        except UnsupportedPythonError as error:
-            self._unsupported = error
-            raise _Stopped from error
-
-    def _hear(self, event: "Origin | Result") -> None:
-        from nandebug.diagnose.verdict import breaks_strict, spoils
-        from nandebug.graph import Origin
-
-        if self._session is None or self._halting:
-            return
-        if isinstance(event, Origin):
-            found = self._strict and breaks_strict(event)
-        else:
-            found = any(spoils(origin, event, self._infs) for origin in event.node.origins)
-        # A rank that stopped at its loss would leave the others waiting for its gradients.
-        waits = self._distributed and (isinstance(event, Origin) or event.how == "loss")
-        if found and self._stop and not waits:
-            self._halting = True
-            self._session.after_this_op(self._halt)
-        elif found and not (self._stop or self._found):
-            self._found = True
-            # Not a `threading.Thread`, which the program could see or wait for.
-            _thread.start_new_thread(self._report_early, (self._session,))
-
-    def _halt(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            raise _Stopped
-        _thread.interrupt_main()
-
-    def _report_early(self, session: "Session") -> None:
-        time.sleep(EARLY_REPORT_SECONDS)
-        with self._printing:
-            if not self._ended and (report := self._check(session.certain_so_far())).verdict == "spoiled":
-                self._reported_early = str(report)
-                output.show(report, self._stderr, "\nnandebug, while the program goes on: ")
-
-    def _check(self, graph: "Graph") -> "Report":
-        from nandebug.diagnose.verdict import diagnose
-        from nandebug.report import Report
-
-        return Report(diagnose(graph, strict=self._strict, infs=self._infs))
-
-    def report(self, graph: "Graph", failed: bool) -> "Report":
-        report = self._check(graph)
-        if self._stderr.closed:
-            self._stderr = open(2, "w", closefd=False)  # noqa: SIM115
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-        if str(report) == self._reported_early:
-            click.echo("nandebug: spoiled, as reported above.", self._stderr)
-        else:
-            rank = "" if graph.rank is None else f", rank {graph.rank}"
-            output.show(report, self._stderr, "\n" * (report.verdict == "spoiled") + f"nandebug{rank}: ")
-        if failed and report.verdict == "clean":
-            click.echo("The program did not succeed, but no NaN or Inf was found behind that.", self._stderr)
-        return report

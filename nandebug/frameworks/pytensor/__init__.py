@@ -1,0 +1,1 @@
+"""PyTensor expressions, evaluated one op at a time with test values."""

@@ -1,0 +1,229 @@
+"""A whole graph of another framework's, evaluated op by op: its values that are no arrays, and its loops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nandebug.graph import Graph, Node, Result, Site
+from nandebug.graph.node import Source
+from nandebug.graph.values import Array
+from nandebug.recording import flow
+from nandebug.recording.blame import Taint, earliest_of_each
+from nandebug.recording.builder import Builder, note_unselected
+from nandebug.recording.flow import Elements, Flow
+from nandebug.recording.recorder import Recorder
+from nandebug.recording.scan import scan
+
+Follow = Callable[[int, int], Flow | None]  # from an output's position and its number of axes
+
+
+def boxed(value: Any) -> Array:
+    """Numbers as an array, and anything else as the one item of an array of objects."""
+    if isinstance(value, np.ndarray | np.number | np.bool_ | int | float | complex):
+        return np.asarray(value)
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def unboxed(value: Elements) -> Any:
+    return value.values[()] if value.values.dtype == object and not value.shape else value.values
+
+
+def node_of(value: Elements) -> Node:
+    assert value.node is not None
+    return value.node
+
+
+def part_of(whole: Elements, key: tuple[Any, ...]) -> Elements:
+    """Some of its elements, with their labels and no node."""
+    array = whole.values[key]
+    return Elements(array, array.shape, whole.taint and Taint(whole.taint.labels[key], whole.taint.blames))
+
+
+def source_of_literal(array: Array) -> Source:
+    """A mask or a bound was written on purpose: beside its Inf it has one value at most. Data has many."""
+    if array.size <= 1 or scan(array) is not None:
+        return "constant" if array.size <= 1 else "input"
+    finite = array[np.isfinite(array)]
+    return "constant" if (finite == finite[:1]).all() and not np.isnan(array).any() else "input"
+
+
+def steered(made: Flow, controls: Sequence[Elements]) -> Flow:
+    """What is picked by an index or a condition that was made from a NaN is garbage."""
+    made.terms += [flow.whole(control) for control in controls if control.taint]
+    return made
+
+
+def unchanged(value: Elements) -> Flow:
+    return flow.moved(lambda labels: labels, [value])
+
+
+def selected(condition: Elements, first: Elements, other: Elements) -> Flow:
+    return flow.moved(partial(flow.selection, condition.values), [condition, first, other])
+
+
+def _fitted(follow: Follow, position: int, shape: tuple[int, ...]) -> Flow | None:
+    """None where a family's flow does not fit this call, which is then followed as a whole."""
+    try:
+        made = follow(position, len(shape))
+    except (ValueError, TypeError, LookupError):
+        return None
+    if made is None or (made.moved and made.moved.labels.shape != shape) or len(made.axes) != len(shape):
+        return None
+    return made if all(len(term.axes) == len(term.operand.shape) for term in made.terms) else None
+
+
+def _continue(node: Node, sources: Sequence[Elements]) -> None:
+    """For a node whose bad elements came from values that are not its operands."""
+    if node.number_type is None:  # a list has the origins of its items
+        node.origins = earliest_of_each(origin for each in sources if each.node for origin in each.node.origins)
+    for source in (each.node for each in sources if each.node and each.node.origins and node.origins):
+        node.spread, node.mixed = max(node.spread, source.spread), node.mixed or source.mixed
+
+
+class Stopped(Exception):
+    """An op could not run."""
+
+    def __init__(self, site: Site, operands: Sequence[Elements], message: str) -> None:
+        super().__init__(" ".join(message.split()).rstrip("."))
+        self.site, self._operands = site, operands
+
+    @property
+    def blamed(self) -> list[Node]:
+        """An op that refuses a NaN, or an index that was made from one, is often how the NaN first shows."""
+        nodes = map(node_of, self._operands)
+        return [node for node in nodes if node.number_type and any(each.source != "constant" for each in node.origins)]
+
+
+class _Log(Recorder):
+    def forget_from(self, start: int) -> None:
+        """These nodes stay in the graph only if an origin or a loop refers to them."""
+        self._budget += sum(node.kept.nbytes for node in self.nodes[start:] if node.kept is not None)
+        del self.nodes[start:]
+
+
+class Evaluation(Builder):
+    def __init__(self, keep_values: bool) -> None:
+        self.log = _Log(keep_values, keep_history=True, scope="block")
+        super().__init__(self.log)
+        self.step: int | None = None  # of the innermost loop
+
+    def computed(
+        self,
+        op: str,
+        operands: Sequence[Elements],
+        outputs: Sequence[Any],
+        site: Site,
+        follow: Follow,
+        names: Sequence[str | None],
+    ) -> list[Elements]:
+        """A node for each of an op's outputs."""
+        made = []
+        for position, (output, name) in enumerate(zip(outputs, names, strict=True)):
+            array = boxed(output)
+            fitted = partial(_fitted, follow, position, array.shape)
+            made.append(self.op(op, operands, array, site, fitted, output=position if len(outputs) > 1 else None))
+            node_of(made[-1]).name = name
+            note_unselected(node_of(made[-1]))
+            if array.dtype == object:
+                _continue(node_of(made[-1]), operands)
+            for origin in self.made:
+                origin.step, origin.iteration = self.step, 1
+        return made
+
+    def passed_on(
+        self, op: str, values: list[Elements], controls: list[Elements], site: Site, names: Sequence[str | None]
+    ) -> list[Elements]:
+        """The outputs of an op that gives these values as they are, because `controls` chose them."""
+
+        def follow(position: int, _: int) -> Flow:
+            return steered(unchanged(values[position]), controls)
+
+        return self.computed(op, [*controls, *values], [value.values for value in values], site, follow, names)
+
+    def cut_short(self, stopped: Stopped) -> Graph:
+        self.log.unchecked[f"the rest of the graph, since {stopped}"] = True
+        self._results = [(node.id, Result(node, "raised", stopped.site)) for node in stopped.blamed]
+        return self.graph()
+
+    def carried(self, value: Elements, site: Site, name: str | None) -> Elements:
+        """A loop's state, under a node with no operands, so that one pass can be shown without all before it."""
+        state = self.handed_on(value, site)
+        node_of(state).name = name
+        _continue(node_of(state), [value])
+        return state
+
+    def row(self, sequence: Elements, index: int, site: Site, name: str | None, axis: int = 0) -> Elements:
+        """What one pass of a loop reads of a sequence. As an op, it would be said to drop the other rows' NaNs."""
+        part = part_of(sequence, (*[slice(None)] * axis, index, ...))
+        part.taint = part.taint and part.taint.trimmed()
+        row = self.handed_on(part, site, "getitem", (node_of(sequence),))
+        node_of(row).name = name
+        return row
+
+
+@dataclass
+class Stack:
+    """The output that a loop makes of one row from each pass."""
+
+    rows: Sequence[Elements]
+    empty: Array  # what it is if there are no rows
+    axis: int = 0
+
+    def array(self) -> Array:
+        return np.stack([row.values for row in self.rows], self.axis) if self.rows else self.empty
+
+    def flow(self) -> Flow:
+        return flow.moved(lambda *labels: np.stack(labels, self.axis), self.rows)
+
+
+class Loop:
+    """Keeps the body of one pass: the first to give out what spoils the loop's outputs, or else the last."""
+
+    def __init__(self, evaluation: Evaluation, op: str, operands: Sequence[Elements], site: Site) -> None:
+        self._evaluation, self._op, self._operands, self._site = evaluation, op, operands, site
+        self._first: dict[object, tuple[int | None, tuple[Node, ...]]] = {}
+        self._last: tuple[int | None, tuple[Node, ...]] = None, ()
+
+    @contextmanager
+    def passing(self, step: int) -> Iterator[list[Elements]]:
+        """Around each pass, which puts its outputs in the list."""
+        evaluation, outputs = self._evaluation, list[Elements]()
+        start, outer = len(evaluation.log.nodes), evaluation.step
+        evaluation.step = step
+        yield outputs
+        evaluation.step = outer
+        self._last = step, tuple(map(node_of, outputs))
+        for origin in (origin for node in self._last[1] for origin in node.origins):
+            self._first.setdefault(origin.key, self._last)
+        evaluation.log.forget_from(start)
+
+    def outputs(
+        self, parts: Sequence[Elements | Stack], names: Sequence[str | None], controls: Sequence[Elements] = ()
+    ) -> list[Elements]:
+        """`controls` decided how many passes ran."""
+        arrays = [part.array() if isinstance(part, Stack) else part.values for part in parts]
+
+        def follow(position: int, _: int) -> Flow:
+            part = parts[position]
+            return steered(part.flow() if isinstance(part, Stack) else unchanged(part), controls)
+
+        sources = [part.rows if isinstance(part, Stack) else [part] for part in parts]
+        # Garbage that was made inside shows in no operand and no value, and must be followed all the same.
+        bad = [source for group in (controls, *sources) for source in group if source.taint]
+        operands = [*self._operands, *(Elements(source.values, source.shape, source.taint) for source in bad[:1])]
+        dropped = {o: o.dropped_by for each in self._operands for o in node_of(each).origins if o.dropped_by}
+        made = self._evaluation.computed(self._op, operands, arrays, self._site, follow, names)
+        for origin, dropper in dropped.items():
+            origin.dropped_by = dropper  # the op in the body says more than the loop does
+        origins = [origin for value in made for origin in node_of(value).origins if origin.key in self._first]
+        failing = min(origins, key=lambda o: (o.kind != "nan", o.source == "constant", o.node.id), default=None)
+        for node, group in zip(map(node_of, made), sources, strict=True):
+            node.inner_step, node.inner = self._first[failing.key] if failing else self._last
+            _continue(node, group)
+        return made

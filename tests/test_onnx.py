@@ -1,0 +1,311 @@
+import json
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+
+import nandebug
+from nandebug.cli import main
+from nandebug.frameworks.onnx import control
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def model_of(text, opset=18, functions="", **weights):
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1, "ai.onnx.ml" : 3]>'
+    model = onnx.parser.parse_model(f"{header} g {text} {functions}")
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["nandebug", "run", *words])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return SimpleNamespace(status=ended.value.code, err=capfd.readouterr().err)
+
+    return run
+
+
+@pytest.fixture
+def check(command, tmp_path):
+    def run(model, **inputs):
+        if model is not None:
+            onnx.save(model_of(model) if isinstance(model, str) else model, "m.onnx")
+        np.savez("in.npz", **inputs)
+        ran = command("--json", "r.json", "m.onnx", "--inputs", "in.npz", "--save", "g.nangraph")
+        if ran.status != 2:
+            ran.report, ran.graph = json.loads((tmp_path / "r.json").read_text()), nandebug.load("g.nangraph")
+            ran.origin = next((each["nan"] or each["inf"] for each in ran.report["findings"]), None)
+            assert nandebug.check(ran.graph).to_dict() == ran.report
+        return ran
+
+    return run
+
+
+def on_onnxruntime(**inputs):
+    return onnxruntime.InferenceSession("m.onnx").run(None, inputs)
+
+
+RATIO = "(float[N, 2] a, float[N, 2] b) => (float[N, 2] y) { [share] q = Div(a, b) y = Tanh(q) }"
+
+
+def test_the_node_its_operands_and_the_cause_are_named(check):
+    ran = check(RATIO, a=floats([1, 2], [3, 0]), b=floats([1, 1], [1, 0]))
+    assert ran.status == 1
+    assert "NaN in `y`: 0 / 0\n\n1. NaN made by divide at share in m.onnx\n       q = Div(a, b)\n" in ran.err
+    assert (ran.origin["function"], ran.origin["line"], ran.origin["index"]) == ("share", 0, [1, 1])
+    assert [operand["name"] for operand in ran.origin["operands"]] == ["a", "b"]
+    np.testing.assert_array_equal(ran.graph["q"].value, [[1, 2], [3, np.nan]])
+
+
+def test_without_inputs_seeded_values_are_used_and_said(command, tmp_path):
+    text = "(float[N, 3] x, int64[N, T] ids) => (float y, float z) { y = Log(x) z = Gather(table, ids) }"
+    onnx.save(model_of(text, table=floats(1, 2)), "m.onnx")
+    runs = [command("m.onnx", "--save", name) for name in ("1.nangraph", "2.nangraph")]
+    assert runs[0].status == 0
+    assert "Seeded test values stood in: `x` float32 [2, 3], `ids` int64 [2, 32]" in " ".join(runs[0].err.split())
+    np.testing.assert_array_equal(*(nandebug.load(name)["x"].value for name in ("1.nangraph", "2.nangraph")))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "said"),
+    [
+        ({"a": floats([1, 2]), "c": floats(1)}, "in.npz has no `b`; it holds `a`, `c`."),
+        ({"a": floats([1, 2]), "b": floats([1, 2, 3])}, "in.npz has `b` float32 [1, 3]."),
+        ({"a": floats(1, 2), "b": np.ones((1, 2))}, "in.npz has `a` float32 [2], `b` float64 [1, 2]."),
+        ({"a": floats([1, 2]).repeat(2, 0), "b": floats([1, 2]).repeat(3, 0)}, "share cannot run"),
+    ],
+)
+def test_wrong_inputs_get_what_the_model_wants(check, inputs, said):
+    ran = check(RATIO, **inputs)
+    assert (ran.status, ran.err.count("\n")) == (2, 1)
+    assert said in ran.err
+    assert "The model wants `a` float32 [N, 2], `b` float32 [N, 2]" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["absent.onnx"], "absent.onnx: No such file"),
+        (["text.onnx"], "text.onnx is not an ONNX model"),
+        (["empty.onnx"], "empty.onnx is not an ONNX model"),
+        (["custom.onnx"], "node 0 cannot run"),
+        (["unsorted.onnx"], "`z` is read before any node has made it"),
+        (["m.onnx", "--inputs", "text.onnx"], "is not an .npz file"),
+        (["m.onnx", "--inputs", "pickled.npz"], "pickled.npz cannot be read"),
+        (["m.onnx", "--inputs", "absent.npz"], "does not exist"),
+        (["m.onnx", "pickled.npz"], "--inputs"),
+        (["m.onnx", "--save", "m.onnx"], "looks like the model"),
+        (["m.onnx", "--stop"], "--stop is for a program"),
+        (["m.onnx", "--sav"], "--sav"),
+        (["--inputs", "pickled.npz", "program.py"], "--inputs is for an .onnx model"),
+    ],
+)
+def test_bad_usage_gets_one_line(command, tmp_path, words, said):
+    onnx.save(model_of(RATIO), "m.onnx")
+    onnx.save(model_of("(float x) => (float y) { y = local.Mine(x) }"), "custom.onnx")
+    onnx.save(model_of("(float x) => (float y) { y = Exp(z) }"), "unsorted.onnx")
+    (tmp_path / "text.onnx").write_text("version https://git-lfs")
+    (tmp_path / "empty.onnx").touch()
+    np.savez("pickled.npz", a=np.array([None]))
+    ran = command(*words)
+    assert (ran.status, ran.err.count("\n")) == (2, 1)
+    assert said in ran.err
+
+
+def test_a_missing_extra_says_what_to_install(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    ran = command("m.onnx")
+    assert (ran.status, ran.err) == (2, "nandebug: this needs onnxruntime: pip install 'nandebug[onnx]'\n")
+
+
+def test_float16_overflows_as_on_a_gpu(check):
+    x = np.array([2, 300], np.float16)
+    ran = check("(float16[2] x) => (float16[2] y) { [square] s = Mul(x, x) y = Sqrt(s) }", x=x)
+    assert np.isfinite(on_onnxruntime(x=x)).all()
+    assert (ran.origin["function"], ran.origin["cause"], ran.origin["index"]) == ("square", "overflow", [1])
+    assert "float16" in ran.report["unchecked"][0]
+
+
+def test_bfloat16_runs_though_the_cpu_has_no_kernels_for_it(check):
+    ran = check("(bfloat16[2] x) => (bfloat16[2] y) { y = Log(x) }", x=floats(1, -1).astype(ml_dtypes.bfloat16))
+    assert (ran.origin["cause"], ran.graph["y"].dtype.name) == ("log_of_negative", "bfloat16")
+
+
+def test_a_nan_that_only_the_optimiser_makes_is_not_called_clean(check):
+    text = "(float[1, 1] x) => (float[1, 1] y) { small = Mul(x, scale) y = MatMul(small, x) }"
+    ran = check(model_of(text, scale=np.float32(1e-25)), x=floats([1e25]))
+    assert np.isinf(on_onnxruntime(x=floats([1e25]))).all()
+    assert ran.status == 3
+    assert "`y` when onnxruntime optimises" in ran.report["unchecked"][0]
+
+
+LOOKUP = "(int64[1] ids) => (float[1, 2] y) { y = Gather(table, ids) }"
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("external", [False, True])
+def test_a_bad_weight_counts_where_it_is_used(check, bad, external):
+    model = model_of(LOOKUP, table=floats([1, 2], [3, bad]))
+    onnx.save(model, "m.onnx", save_as_external_data=external, location="weights.bin", size_threshold=0)
+    assert check(None, ids=np.array([0])).status == 0
+    ran = check(None, ids=np.array([1]))
+    assert (ran.origin["function"], ran.origin["index"]) == ("initializer table", [1, 1])
+    assert "a weight holds" in ran.err
+    assert "export the model again" in ran.err
+
+
+def test_external_data_that_is_missing_is_named(check, tmp_path):
+    model = model_of(LOOKUP, table=floats([1, 2]))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    (tmp_path / "weights.bin").unlink()
+    ran = check(None, ids=np.array([0]))
+    assert (ran.status, ran.err.count("\n")) == (2, 1)
+    assert "weights.bin" in ran.err
+
+
+def test_external_weights_are_held_one_at_a_time(command):
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(20))
+    weights = {f"w{n}": np.eye(512, dtype=np.float32) for n in range(20)}
+    model = model_of(f"(float[1, 512] h0) => (float[1, 512] h20) {{ {layers} }}", **weights)
+    onnx.save(model, "m.onnx", save_as_external_data=True)
+    command("m.onnx")  # the imports are not what is measured
+    tracemalloc.start()
+    status, (_, peak) = command("m.onnx").status, tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (status, peak < 5 * weights["w0"].nbytes) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "m = Identity(stored)",
+        "m = Constant <value_floats = [0.0, -inf]> ()",
+        "s = Shape(x) m = ConstantOfShape <value = float[1] {-inf}> (s)",
+    ],
+)
+def test_masked_scores_may_leave_the_model(check, mask):
+    model = model_of(f"(float[2] x) => (float[2] y) {{ {mask} y = Add(x, m) }}", stored=floats(0, -np.inf))
+    ran = check(model, x=floats(1, 2))
+    assert (ran.status, ran.graph["y"].infs > 0) == (0, True)
+
+
+def test_an_index_made_from_a_nan_is_blamed_when_it_stops_the_model(check):
+    text = "(float[1] x) => (float[1] y) { r = Sqrt(x) i = Cast <to = 7> (r) y = Gather(x, i) }"
+    ran = check(text, x=floats(-1))
+    assert (ran.status, ran.origin["cause"]) == (1, "sqrt_of_negative")
+    assert "node 2 cannot run" in ran.report["unchecked"][0]
+
+
+def test_local_functions_are_looked_into(check):
+    function = '<domain: "local", opset_import: ["" : 18]> Unit (v) => (u) { n = ReduceL2(v) u = Div(v, n) }'
+    ran = check(model_of("(float[2] x) => (float[2] y) { y = local.Unit(x) }", functions=function), x=floats(0, 0))
+    assert (ran.origin["op"], ran.origin["cause"]) == ("divide", "zero_over_zero")
+
+
+BRANCH = """(bool c, float[2] x) => (float[2] y) { y = If (c) <
+    then_branch = t () => (float[2] a) { [risky] a = Log(x) }, else_branch = e () => (float[2] b) { b = Abs(x) }> }"""
+
+
+def test_only_the_branch_that_is_taken_counts(check):
+    assert check(BRANCH, c=np.array(False), x=floats(1, -1)).status == 0
+    assert check(BRANCH, c=np.array(True), x=floats(1, -1)).origin["function"] == "risky"
+
+
+LOOP = """(int64 n, float[2] x, float floor) => (float[2] y, float[N, 2] all) { go = Constant <value = bool {1}> ()
+    y, all = Loop (n, go, x) <body = b (int64 i, bool c, float[2] level) => (bool more, float[2] next, float[2] row) {
+        [outflow] row = Sqrt(level) next = Sub(level, row)
+        high = ReduceMax <keepdims = 0> (next) more = Greater(high, floor)
+    }> }"""
+
+
+def test_a_loop_names_its_pass_and_shows_its_body_once(check):
+    ran = check(LOOP, n=np.array(6), x=floats(100, 2), floor=np.float32(0))
+    assert (ran.origin["function"], ran.origin["step"], ran.origin["index"]) == ("outflow", 2, [1])
+    tree = nandebug.debugprint(ran.graph, file="str")
+    assert (tree.count("Inner graph"), tree.count("at step 2"), tree.count("max [id")) == (1, 1, 1)
+    assert len(ran.graph) < 20
+
+
+SCAN = """(float[2] s, float[2, 3] xs) => (float[2] y, float[2, 3] all) {
+    y, all = Scan (s, xs) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+        scan_output_axes = [-1], scan_output_directions = [1],
+        body = b (float[2] total, float[2] x) => (float[2] next, float[2] row) {
+            next = Add(total, x) row = Log(x) }> }"""
+LISTS = """(float[3] x) => (float[3] y, int64 n, float[1] z, seq(float[1]) all) {
+    parts = SplitToSequence(x) zero = Constant <value_int = 0> ()
+    logs = SequenceMap (parts) <body = b (float[1] v) => (float[1] w) { w = Log(v) }>
+    rest = SequenceErase(logs, zero) first = SequenceAt(parts, zero) all = SequenceInsert(rest, first, zero)
+    y = ConcatFromSequence <axis = 0> (all) n = SequenceLength(all)
+    held = Optional(first) z = OptionalGetElement(held) }"""
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs", "step"),
+    [
+        (LOOP, {"n": np.array(0), "x": floats(9, 9), "floor": np.array(0, np.float32)}, "clean"),
+        (LOOP, {"n": np.array(50), "x": floats(90, 80), "floor": np.array(60, np.float32)}, "clean"),
+        (SCAN, {"s": floats(1, 2), "xs": floats([1, 2, 3], [-4, 5, 6])}, 2),
+        (LISTS, {"x": floats(-1, 2, 3)}, "clean"),
+        (LISTS, {"x": floats(1, 2, -3)}, None),
+    ],
+)
+def test_what_we_run_ourselves_gives_what_onnxruntime_does(check, text, inputs, step):
+    ran = check(text, **inputs)
+    expected = [item for each in on_onnxruntime(**inputs) for item in (each if isinstance(each, list) else [each])]
+    for result, value in zip(ran.graph.results, expected, strict=True):
+        np.testing.assert_array_equal(result.node.value, value, strict=True)
+    assert (ran.origin["step"] if ran.origin else ran.report["verdict"]) == step
+
+
+def test_a_loop_that_never_ends_is_refused(check, monkeypatch):
+    monkeypatch.setattr(control, "MAX_PASSES", 5)
+    ran = check(LOOP.replace("(n, go", '("", go'), n=np.array(0), x=floats(0, 0), floor=np.float32(-1))
+    assert (ran.status, "had not ended after 5 passes" in ran.err) == (2, True)
+
+
+def test_a_classifiers_dictionaries_are_results(check):
+    text = """(float[1, 2] x) => (seq(map(int64, float)) y) {
+        p = Log(x) y = ai.onnx.ml.ZipMap <classlabels_int64s = [0, 1]> (p) }"""
+    assert check(text, x=floats([1, -1])).origin["cause"] == "log_of_negative"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Softmax(x)",
+        "y = LayerNormalization(x, row)",
+        "y = Gemm <transB = 1> (x, square, row)",
+        'y = Einsum <equation = "ij,jk->ik"> (x, square)',
+        "y = CumSum(x, one)",
+        "y = ReduceMean(x, ones)",
+        "t = Transpose(x) y = Transpose(t)",
+        "y = Pad(x, pads)",
+        "y = Tile(x, twice)",
+        "y, z = Split <axis = 1, num_outputs = 2> (x)",
+        "u = Unsqueeze(x, ones) y = Conv(u, kernel)",
+        "u = Unsqueeze(x, ones) y = AveragePool <kernel_shape = [2]> (u)",
+    ],
+)
+def test_rows_are_told_apart(check, body):
+    """Each row has a NaN from another node, and only the second row is kept."""
+    text = f"""(float[1, 2] a) => (float kept) {{ l = Log(a) r = Sqrt(a) x = Concat <axis = 0> (l, r) {body}
+        kept = Gather(y, one) }}"""
+    weights = {"row": floats(1, 1), "square": floats([1, 2], [3, 4]), "kernel": floats([[1, 1]])}
+    settings = {"one": 1, "ones": [1], "pads": [0, 1, 0, 1], "twice": [1, 2]}
+    model = model_of(text, **weights, **{name: np.array(value) for name, value in settings.items()})
+    ran = check(model, a=floats([-1, 1]))
+    assert [finding["nan"]["op"] for finding in ran.report["findings"]] == ["sqrt"]
