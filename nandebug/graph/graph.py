@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nandebug.graph.file import read_graph, write_graph
+from nandebug.graph.bulk import collector_paused
 from nandebug.graph.node import Node
+from nandebug.graph.reader import read_graph
 from nandebug.graph.recording import Recording
+from nandebug.graph.writer import write_graph
+from nandebug.progress import progress
 
 
 class Graph(Recording):
@@ -58,13 +62,15 @@ class Graph(Recording):
 
     def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
         """Write a `.nangraph` file, whole or not at all. `values=False` leaves out the program's numbers."""
-        write_graph(self, path, values)
+        with progress(f"Saving {path}"), collector_paused():
+            write_graph(self, path, values)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
     """Open a saved graph. Raises `GraphFileError` if the file is not one that this version can read."""
     graph = Graph()
-    read_graph(path, graph)
+    with progress(f"Reading {path}"), collector_paused():
+        read_graph(path, graph)
     return graph
 
 
@@ -78,7 +84,7 @@ def ancestry(roots: Iterable[Node]) -> list[Node]:
             if operand not in seen:
                 seen.add(operand)
                 stack.append(operand)
-    return sorted(seen, key=lambda node: node.id)
+    return sorted(seen, key=attrgetter("id"))
 
 
 def path_for_rank(path: str | os.PathLike[str], rank: int | None) -> Path:

@@ -1,14 +1,15 @@
 """The nouns of a graph: where an op ran, the value that it made, and where its NaNs and Infs began."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from nandebug.graph.spots import Spots
 from nandebug.graph.values import Deferred
 
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # the bounds are checked when a file is read
 Kind = Literal["nan", "inf"]
 # computed: an op made it from numbers. constant: the program wrote it. input: it was loaded or passed in.
 # library: a library or compiled code wrote it. fill: a marker for "missing". uninitialized: leftover memory.
@@ -24,9 +25,9 @@ class LibraryCall(Struct, frozen=True):
     """Where an op ran, when that is inside a library that the user's line called."""
 
     package: str
-    entry: str  # the library function that the user called
+    entry: Annotated[str, Meta(min_length=1)]  # the library function that the user called
     file: str
-    line: int
+    line: Count
     function: str
     source: str
 
@@ -38,18 +39,18 @@ class Site(Struct, eq=False, omit_defaults=True):
     """
 
     file: str
-    line: int
+    line: Count
     function: str
     source: str = ""
-    start: int = 0
-    end: int = 0
+    start: Count = 0
+    end: Count = 0
     target: str | None = None  # the variable that the expression is assigned to; "u,s,v" for several
     library: LibraryCall | None = None
     framework: str = "numpy"  # "nandebug" for a derivative that we computed
     module: str | None = None  # its path in the model
     phase: Phase = "forward"
     derivative: str | None = None  # in the backward phase, the framework's name for it
-    cell: int | None = None  # in a notebook, whose file names mean nothing
+    cell: Count | None = None  # in a notebook, whose file names mean nothing
 
     @property
     def span(self) -> tuple[str, int | str, int, int]:
@@ -133,12 +134,12 @@ class Evidence(Struct, omit_defaults=True):
     """What one operand gave to an origin's first element: one number, or the run of them that was combined."""
 
     name: str | None
-    count: int
+    count: Count
     traits: frozenset[str]  # see `recording.evidence.traits`; they name the cause where values are left out
     low: str | None = None  # numbers as text: strict JSON has no Inf, and complex numbers need a spelling
     high: str | None = None
-    run_up: list[float | None] = []  # root mean square over the latest passes, this one last
-    position: int | None = None  # among the node's operands
+    run_up: list[Annotated[float, Meta(ge=0)] | None] = []  # root mean square over the latest passes, this one last
+    position: Count | None = None  # among the node's operands
 
 
 class Origin:

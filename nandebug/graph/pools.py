@@ -1,124 +1,255 @@
 """Test values in a `.nangraph`: packed into a few `.npy` members, and read only when asked for."""
 
 import math
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections import OrderedDict
+from functools import cache, cached_property
 from typing import Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import numpy as np
 
-from nandebug.errors import GraphFileError
+from nandebug.graph.file import damage_reported
 from nandebug.graph.node import Node
 from nandebug.graph.schema import SavedValue, Span
 from nandebug.graph.values import Array, Deferred, Patch, Sparse
 
 # A member for each value would cost about 100 µs a node.
 POOL_BYTES = 1 << 20
-DAMAGE = (BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, OverflowError, RuntimeError, OSError)
+CACHE_BYTES = 256 << 20
+# More values than this are checked as they are read, and not on opening, so that a pruned print reads none of them.
+CHECKED_WHOLE_BYTES = 32 << 20
+_NPY_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00(?P<rest>[\x00-\xff])\x00\{'descr': '(?P<dtype>[<>|][biufc]\d\d?)', "
+    rb"'fortran_order': False, 'shape': \((?P<length>0|[1-9]\d*),\), \} *\n"
+)
 
 
-@contextmanager
-def damage_reported(path: object) -> Iterator[None]:
-    try:
-        yield
-    except GraphFileError:
-        raise
-    except DAMAGE as error:
-        raise GraphFileError(f"{path} is damaged: {error}") from error
-
-
-def _storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+@cache
+def _storable(number_type: type) -> np.dtype[Any]:
     """`.npy` cannot name bfloat16 and its kin, so their bits are stored."""
-    return np.dtype(f"u{dtype.itemsize}") if dtype.isbuiltin == 2 else dtype.newbyteorder("=")
+    dtype = np.dtype(number_type)
+    return np.dtype(f"u{dtype.itemsize}") if dtype.isbuiltin == 2 else dtype
+
+
+def _member(pool: int) -> str:
+    return f"values/{pool}.npy"
+
+
+def _in_range(indices: Array, length: int) -> bool:
+    return indices.dtype.kind in "iu" and (not indices.size or 0 <= int(indices.min()) <= int(indices.max()) < length)
 
 
 class PoolWriter:
-    def __init__(self, archive: ZipFile) -> None:
+    def __init__(self, archive: ZipFile, nodes: list[Node]) -> None:
         self._archive = archive
-        self._open: dict[np.dtype[Any], tuple[Span, list[Array]]] = {}
+        self._nodes = nodes
+        self._open: dict[np.dtype[Any], tuple[int, bytearray]] = {}
         self._pools = 0
 
-    def add(self, node: Node, saved: Mapping[int, Node]) -> SavedValue | None:
-        kept = node.kept.unpack() if isinstance(node.kept, Deferred) else node.kept
-        if kept is None or node.dtype is None:
+    @cached_property
+    def _saved(self) -> set[Node]:
+        return set(self._nodes)
+
+    def add(self, node: Node) -> SavedValue | None:
+        kept, number_type = node.kept, node.number_type
+        if number_type is None:
             return None
+        if type(kept) is np.ndarray:
+            return SavedValue(self._span(kept, number_type))
+        kept = kept.unpack() if isinstance(kept, Deferred) else kept
         if isinstance(kept, Sparse):
-            return SavedValue(self._span(kept.data), coords=self._span(kept.coords))
+            if not all(map(_in_range, kept.coords, node.shape)):
+                return None  # the program's matrix was broken
+            return SavedValue(self._span(kept.data, number_type), coords=self._span(kept.coords, np.int64))
         if isinstance(kept, Patch):
-            if kept.before.id in saved:
-                return SavedValue(self._span(kept.values), positions=self._span(kept.positions), before=kept.before.id)
+            if kept.before in self._saved:
+                data, positions = self._span(kept.values, number_type), self._span(kept.positions, np.int64)
+                return SavedValue(data, positions=positions, before=kept.before.id)
             if (kept := kept.read()) is None:
                 return None
         if isinstance(kept, np.ma.MaskedArray):
-            return SavedValue(self._span(kept.data), mask=self._span(np.ma.getmaskarray(kept)))
-        return SavedValue(self._span(np.asarray(kept, node.dtype)))
+            return SavedValue(self._span(kept.data, number_type), mask=self._span(np.ma.getmaskarray(kept), np.bool_))
+        return SavedValue(self._span(kept, number_type))
 
-    def _span(self, array: Array) -> Span:
-        dtype = _storable(array.dtype)
-        flat = array.ravel().view(dtype) if array.dtype.isbuiltin == 2 else array.ravel().astype(dtype, copy=False)
-        if dtype in self._open and (self._open[dtype][0].size + flat.size) * dtype.itemsize > POOL_BYTES:
+    def _span(self, value: Any, number_type: type) -> Span:
+        array: Array = np.asarray(value, number_type)
+        dtype = _storable(number_type)
+        if array.nbytes >= POOL_BYTES:
+            pool = self._new_pool()
+            self._write(pool, array.ravel().view(dtype))
+            return Span(pool, 0, array.size)
+        if dtype in self._open and len(self._open[dtype][1]) + array.nbytes > POOL_BYTES:
             self._flush(dtype)
         if dtype not in self._open:
-            self._open[dtype] = Span(self._pools, 0, 0), []
-            self._pools += 1
-        filled, parts = self._open[dtype]
-        span = Span(filled.pool, filled.size, flat.size)
-        filled.size += flat.size
-        parts.append(flat)
+            self._open[dtype] = self._new_pool(), bytearray()
+        pool, filled = self._open[dtype]
+        span = Span(pool, len(filled) // dtype.itemsize, array.size)
+        filled += array.tobytes()
         return span
 
+    def _new_pool(self) -> int:
+        self._pools += 1
+        return self._pools - 1
+
     def _flush(self, dtype: np.dtype[Any]) -> None:
-        filled, parts = self._open.pop(dtype)
-        with self._archive.open(f"values/{filled.pool}.npy", "w", force_zip64=True) as member:
-            np.save(member, parts[0] if len(parts) == 1 else np.concatenate(parts), allow_pickle=False)
+        pool, filled = self._open.pop(dtype)
+        self._write(pool, np.frombuffer(filled, dtype))
+
+    def _write(self, pool: int, array: Array) -> None:
+        with self._archive.open(_member(pool), "w", force_zip64=True) as member:
+            np.save(member, array, allow_pickle=False)
 
     def close(self) -> None:
         for dtype in list(self._open):
             self._flush(dtype)
 
 
+class _Claim:
+    """What the nodes say of one pool."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        self.elements = 0
+        self.number_types: set[type | None] = set()  # None: any integer
+
+
 class PoolReader:
     def __init__(self, archive: ZipFile, path: object) -> None:
         self.path = path
         self._archive = archive
-        self._pools: dict[int, Array] = {}
+        self._claims: dict[int, _Claim] = {}
+        self._indexed: list[StoredValue] = []
+        self._cache: OrderedDict[int, Array] = OrderedDict()
+        self._cached_bytes = 0
+
+    def value_of(self, node: Node, saved: SavedValue, before: Node | None) -> "StoredValue":
+        """Checks what can be known without reading it."""
+        if node.number_type is None:
+            raise ValueError(f"node {node.id} has a value but no type")
+        value = StoredValue(self, saved, node.shape, node.number_type, before)
+        elements = saved.data.size
+        self._claim(saved.data, node.number_type)
+        if saved.coords is not None:
+            fits = bool(node.shape) and saved.coords.size == elements * len(node.shape) and saved.positions is None
+        elif saved.positions is not None:
+            fits = saved.positions.size == elements and before is not None and _can_patch(before, node)
+        else:
+            fits = elements == math.prod(node.shape) and (saved.mask is None or saved.mask.size == elements)
+            fits = fits and (elements > 0 or _can_allocate(node.shape, node.number_type))
+        if not fits:
+            raise ValueError(f"the value of node {node.id} does not fit its shape {node.shape}")
+        if saved.mask is not None:
+            self._claim(saved.mask, np.bool_)
+        if indices := saved.coords or saved.positions:
+            self._claim(indices, None)
+            self._indexed.append(value)
+        return value
+
+    def _claim(self, span: Span, number_type: type | None) -> None:
+        claim = self._claims.get(span.pool) or self._claims.setdefault(span.pool, _Claim())
+        claim.elements += span.size
+        claim.number_types.add(number_type)
+        if span.start + span.size > claim.end:
+            claim.end = span.start + span.size
+
+    def verify(self) -> None:
+        """Once every value is known."""
+        sizes = {member.filename: member.file_size for member in self._archive.infolist()}
+        for pool, claim in self._claims.items():
+            if _member(pool) not in sizes:
+                raise ValueError(f"it holds no {_member(pool)}")
+            widest = max(_storable(each or np.int8).itemsize for each in claim.number_types)
+            # Values that shared their bytes would make a small file into a huge one when it was saved again.
+            if claim.elements > claim.end or claim.end * widest > sizes[_member(pool)]:
+                raise ValueError(f"its values overlap or run past the end of {_member(pool)}")
+        if sum(sizes[_member(pool)] for pool in self._claims) <= CHECKED_WHOLE_BYTES:
+            for pool in self._claims:
+                self._pool(pool)
+            for value in self._indexed:
+                value.unpack()
+        self._indexed.clear()
+        self._cache.clear()
+        self._cached_bytes = 0
 
     def read(self, span: Span) -> Array:
-        if span.pool not in self._pools:
-            with self._archive.open(f"values/{span.pool}.npy") as member:
-                self._pools[span.pool] = np.lib.format.read_array(member, allow_pickle=False)
-            self._pools[span.pool].flags.writeable = False
-        return self._pools[span.pool][span.start : span.start + span.size].reshape(span.size)
+        return self._pool(span.pool)[span.start : span.start + span.size]
+
+    def _pool(self, pool: int) -> Array:
+        array = self._cache.pop(pool, None)
+        if array is None:
+            with damage_reported(self.path):
+                array = self._read_pool(pool)
+            self._cached_bytes += array.nbytes
+            while self._cache and self._cached_bytes > CACHE_BYTES:
+                self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        self._cache[pool] = array
+        return array
+
+    def _read_pool(self, pool: int) -> Array:
+        name, claim = _member(pool), self._claims[pool]
+        with self._archive.open(name) as member:
+            # NumPy would evaluate the header as Python, and allocate whatever it asks for.
+            if not (header := _NPY_HEADER.match(member.read(256))):
+                raise ValueError(f"{name} is not a one-dimensional array of numbers")
+            dtype, length = np.dtype(header["dtype"].decode()), int(header["length"])
+            size = self._archive.getinfo(name).file_size
+            if header.end() != 10 + ord(header["rest"]) or header.end() + length * dtype.itemsize != size:
+                raise ValueError(f"the header of {name} does not fit its size")
+            if length < claim.end:
+                raise ValueError(f"its values run past the end of {name}")
+            native = dtype.newbyteorder("=")
+            if not all(native == _storable(each) if each else dtype.kind in "iu" for each in claim.number_types):
+                raise ValueError(f"{name} does not hold the type of number that its nodes have")
+            member.seek(0)
+            array: Array = np.lib.format.read_array(member, allow_pickle=False).astype(native, copy=False)
+        array.flags.writeable = False
+        return array
+
+
+def _can_patch(before: Node, node: Node) -> bool:
+    is_dense = before.kept is None or not before.kept.is_sparse
+    return is_dense and before.size == node.size and before.dtype == node.dtype
+
+
+def _can_allocate(shape: tuple[int, ...], number_type: type) -> bool:
+    """NumPy bounds the other axes of an empty array too."""
+    return math.prod(filter(None, shape)) * _storable(number_type).itemsize < 2**63
 
 
 class StoredValue(Deferred):
+    __slots__ = ("_before", "_number_type", "_pools", "_saved", "_shape")
+
     def __init__(
-        self, pools: PoolReader, saved: SavedValue, shape: tuple[int, ...], dtype: np.dtype[Any], before: Node | None
+        self, pools: PoolReader, saved: SavedValue, shape: tuple[int, ...], number_type: type, before: Node | None
     ) -> None:
-        if saved.coords is None and saved.positions is None and saved.data.size != math.prod(shape):
-            raise ValueError(f"a value of {saved.data.size} elements is given the shape {shape}")
         self._pools = pools
         self._saved = saved
         self._shape = shape
-        self._dtype = dtype
+        self._number_type = number_type
         self._before = before
 
+    @property
+    def is_sparse(self) -> bool:
+        return self._saved.coords is not None
+
     def unpack(self) -> Any:
-        saved, read = self._saved, self._pools.read
-        with damage_reported(self._pools.path):
-            data = read(saved.data)
-            data = data.view(self._dtype) if self._dtype.isbuiltin == 2 else data.astype(self._dtype, copy=False)
-            if saved.coords is not None:
-                return Sparse(self._shape, read(saved.coords).reshape(len(self._shape), data.size), data)
-            if saved.positions is not None and self._before is not None:
-                return Patch(self._before, read(saved.positions), data)
-            if saved.mask is not None:
-                return np.ma.MaskedArray(data.reshape(self._shape), read(saved.mask).reshape(self._shape))
-            return data.reshape(self._shape) if self._shape else data[0]
+        saved, shape, read = self._saved, self._shape, self._pools.read
+        data: Array = read(saved.data).view(self._number_type)
+        if saved.coords is not None:
+            return Sparse(shape, self._checked(read(saved.coords).reshape(len(shape), data.size), shape), data)
+        if saved.positions is not None:
+            return Patch(self._before, self._checked(read(saved.positions)[None], (math.prod(shape),))[0], data)
+        if saved.mask is not None:
+            return np.ma.MaskedArray(data.reshape(shape), read(saved.mask).reshape(shape))
+        return data.reshape(shape) if shape else data[0]
+
+    def _checked(self, indices: Array, lengths: tuple[int, ...]) -> Array:
+        if not all(map(_in_range, indices, lengths)):
+            with damage_reported(self._pools.path):
+                raise ValueError(f"a value has elements outside its shape {self._shape}")
+        return indices.astype(np.int64, copy=False)
 
     def read(self) -> Any:
         kept = self.unpack()
-        with damage_reported(self._pools.path):
-            return kept.read() if isinstance(kept, Deferred) else kept
+        return kept.read() if isinstance(kept, Deferred) else kept

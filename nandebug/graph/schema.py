@@ -1,25 +1,28 @@
 """The JSON inside a `.nangraph`, as types that check it on the way in. docs/file-format.md describes it."""
 
+from operator import attrgetter
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from nandebug.graph.node import Evidence, How, Kind, Site, Source
+from nandebug.graph.node import Count, Evidence, How, Kind, Site, Source
 from nandebug.graph.spots import Spots
 
 FORMAT = "nandebug graph"
 VERSION = 1
+MAX_NESTING = 64
+MAX_ORIGINS_OF_NODE = 1024
+MAX_RANKS = 1 << 20
 
-Count = Annotated[int, Meta(ge=0)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
 
 
 class Header(Struct):
     format: str
-    version: int
+    version: Count
 
 
-class Span(Struct, array_like=True):
+class Span(Struct, array_like=True, gc=False):
     """An array: a run of elements in the one-dimensional `values/<pool>.npy`."""
 
     pool: Count
@@ -27,7 +30,7 @@ class Span(Struct, array_like=True):
     size: Count
 
 
-class SavedValue(Struct, omit_defaults=True):
+class SavedValue(Struct, omit_defaults=True, gc=False):
     data: Span
     mask: Span | None = None  # a masked array
     coords: Span | None = None  # a sparse matrix
@@ -42,17 +45,18 @@ class SavedNode(Struct, omit_defaults=True):
     shape: Shape = ()
     dtype: str | None = None
     site: Count | None = None
+    # From here to `cut`, in the order of `Node`'s fields.
+    norm: Annotated[float, Meta(ge=0)] | None = None
+    seconds: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
     name: str | None = None
     named_by_user: bool = False
     nans: Count | None = 0
     infs: Count | None = 0
     first_bad: Shape | None = None
     spots: Spots | None = None
-    origins: tuple[Count, ...] = ()
+    origins: Annotated[tuple[Count, ...], Meta(max_length=MAX_ORIGINS_OF_NODE)] = ()
     opaque: str | None = None
     spread: Count = 0
-    norm: Annotated[float, Meta(ge=0)] | None = None
-    seconds: Annotated[float, Meta(ge=0)] = 0.0
     output: Count | None = None
     destroys: Count | None = None
     view_of: Count | None = None
@@ -104,15 +108,13 @@ class SavedGraph(Struct):
     notes: list[str]
     ops: Count
     rank: Count | None = None
-    ranks: Count | None = None
+    ranks: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
 
 
-# Fields that a node or an origin and its saved form hold alike.
-NODE_FIELDS = tuple(
-    field
-    for field in SavedNode.__struct_fields__
-    if field not in {"id", "op", "operands", "shape", "dtype", "site", "origins", "inner", "value"}
-)
+# Fields that a node, an origin or a graph and its saved form hold alike.
+NODE_DETAILS = SavedNode.__struct_fields__[6:-1]
+node_details = attrgetter(*NODE_DETAILS)
+GRAPH_FIELDS = SavedGraph.__struct_fields__[4:]
 ORIGIN_FIELDS = (
     "negative",
     "iteration",

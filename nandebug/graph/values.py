@@ -10,6 +10,8 @@ Array = NDArray[Any]
 
 
 class Deferred(ABC):
+    __slots__ = ()
+
     @abstractmethod
     def read(self) -> Any: ...
 
@@ -56,9 +58,9 @@ class Sparse(Deferred):
 def dtype_named(name: str) -> np.dtype[Any]:
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  Registers bfloat16 and the float8 types with NumPy.
-    dtype = np.dtype(np.sctypeDict[name])
+    dtype = np.dtype(np.sctypeDict.get(name, object))
     if dtype.kind not in "biufc" and dtype.isbuiltin != 2:
-        raise ValueError(f"{name} is not a type of number")
+        raise ValueError(f"{name} is not a type of number that is known here")
     return dtype
 
 

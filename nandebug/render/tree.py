@@ -4,23 +4,24 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
-from typing import IO, Any, Literal
-
-import numpy as np
+from itertools import count, islice, product
+from string import ascii_uppercase
+from typing import IO, Literal
 
 from nandebug.graph import Graph, Node, Site
+from nandebug.graph.bulk import collector_paused
 from nandebug.graph.graph import ancestry
-from nandebug.graph.values import Deferred, Sparse
+from nandebug.render.excerpts import Excerpts
 from nandebug.render.rules import Rule, parse_rules
 from nandebug.render.terminal import has_colour, inert, location, paint, write
-from nandebug.render.timing import cumulative_seconds
+from nandebug.render.timing import Profile, profile_of
 
 MAX_LEVELS = 30  # deeper than this, a line gives its level as a number and is indented no further
 ID_STYLES = ("CHAR", "int", "id", "")
 _COLOURS = {"SOME": "yellow", "ALL": "red"}
 
 
+@collector_paused()
 def debugprint(
     obj: Graph | Node | Iterable[Node],
     depth: int = -1,
@@ -52,13 +53,13 @@ def debugprint(
     line = _Line(
         colour=stream is not None and has_colour(stream),
         ids=style,
-        nans=include_nan_info,
-        infs=include_inf_info,
+        nans=bool(include_nan_info),
+        infs=bool(include_inf_info),
         types=print_type,
         values=print_test_value,
         destroys=print_destroy_map,
         views=print_view_map,
-        times=cumulative_seconds(roots) if profile else None,
+        times=profile_of(roots) if profile else None,
     )
     lines = _walk(roots, line, rule, depth, stop_on_name)
     if stream is None:
@@ -72,8 +73,9 @@ def roots_of(obj: Graph | Node | Iterable[Node]) -> list[Node]:
     if isinstance(obj, Graph):
         # A named value that led to no result is still one that the user may be looking for.
         outputs, nodes = obj.outputs, obj.nodes
-        read = {operand for node in nodes for operand in node.operands + node.inner}
-        loose = [node for node in nodes if node.named_by_user or (node.name and node.origins and node not in read)]
+        loose = [node for node in nodes if node.named_by_user or (node.name and node.origins)]
+        read = {operand for node in nodes for operand in node.operands + node.inner} if loose else set()
+        loose = [node for node in loose if node.named_by_user or node not in read]
         shown = set(ancestry(outputs)) if loose else set()
         return [*outputs, *(node for node in reversed(loose) if node not in shown)]
     roots = list(obj) if isinstance(obj, list | tuple | Iterator) else [obj]
@@ -105,8 +107,10 @@ def _walk(roots: list[Node], line: "_Line", rule: Rule, depth: int, stop_on_name
                 if node.inner:
                     loops.append(node)
                 below = below[3:] if level >= MAX_LEVELS else below
-                stack += [(operand, level + 1, below + "└─ ", below + "   ") for operand in operands[-1:]]
-                stack += [(operand, level + 1, below + "├─ ", below + "│  ") for operand in operands[-2::-1]]
+                if operands:
+                    stack.append((operands[-1], level + 1, below + "└─ ", below + "   "))
+                for operand in operands[-2::-1]:
+                    stack.append((operand, level + 1, below + "├─ ", below + "│  "))
 
     yield from trees(roots)
     bodies: set[tuple[Node, ...]] = set()  # each output of a loop has the same one
@@ -128,75 +132,68 @@ class _Line:
     values: bool
     destroys: bool
     views: bool
-    times: tuple[dict[Node, float], float] | None
+    times: Profile | None
 
     def __post_init__(self) -> None:
-        self._ids: dict[Node, str] = {}
+        self._titles: dict[Node, str] = {}
+        self._names = _letters() if self.ids == "CHAR" else count()
         self._where = cache(lambda site: "  " + paint(described(site), self.colour, dim=True))
         self._inert = cache(inert)
-        self._label = cache(
-            lambda kind, label: (
-                " " + paint(f"<{kind}: {label}>", self.colour, fg=_COLOURS.get(label), dim=label == "NONE" or None)
-            )
-        )
+        self._labels = cache(self._painted_labels)
+        self._clean = self._labels("NONE", "NONE")
+        self._excerpt = Excerpts()
 
     def title(self, node: Node) -> str:
-        if node not in self._ids:
-            self._ids[node] = self._new_id(node)
-        return f"{self._inert(node.op)}{'' if node.output is None else f'.{node.output}'}{self._ids[node]}"
+        """Of a node that has been printed."""
+        return self._titles[node]
 
     def __call__(self, node: Node) -> str:
-        seen = node in self._ids
-        text = self.title(node)
-        if self.nans:
-            text += self._label("NANS", node.nan_label)
-        if self.infs:
-            text += self._label("INFS", node.inf_label)
+        seen = text = self._titles.get(node)
+        if text is None:
+            text = self._inert(node.op) if node.output is None else f"{self._inert(node.op)}.{node.output}"
+            if self.ids:
+                text = f"{text} [id {node.id if self.ids == 'id' else next(self._names)}]"
+            self._titles[node] = text
+        is_clean = node.nans == node.infs == 0 and node.number_type is not None
+        text += self._clean if is_clean else self._labels(node.nan_label, node.inf_label)
         if self.types:
             text += f" <{node.dtype.name if node.dtype is not None else 'not numeric'} {node.shape}>"
         if node.name:
             text += f" '{self._inert(node.name)}'"
-        if seen:
+        if seen is not None:
             return text
         if self.destroys and node.destroys is not None:
             text += f" d={{{node.output or 0}: [{node.destroys}]}}"
         if self.views and node.view_of is not None:
             text += f" v={{{node.output or 0}: [{node.view_of}]}}"
         if self.values:
-            text += f" <VALUE: shape {node.shape}, {_one_line(node)}>"
+            text += f" <VALUE: shape {node.shape}, {self._excerpt(node)}>"
         if node.site:
             text += self._where(node.site)
         if node.cut:
             text += " (earlier ops not kept)"
         if self.times:
-            totals, everything = self.times
-            text += "  -->" + "".join(f" {t:.2e}s {t / (everything or 1):.1%}" for t in (node.seconds, totals[node]))
+            everything = self.times.everything or 1
+            alone, total = (f"{t:.2e}s {t / everything:.1%}" for t in (node.seconds, self.times.totals[node]))
+            text += f"  --> {alone} {'at most ' * (node in self.times.bounds)}{total}"
         return text
 
-    def _new_id(self, node: Node) -> str:
-        number = len(self._ids)
-        if self.ids == "CHAR":
-            letters = chr(65 + number % 26)
-            while number := number // 26:
-                letters = chr(65 + number % 26) + letters
-            return f" [id {letters}]"
-        return f" [id {number if self.ids == 'int' else node.id}]" if self.ids else ""
+    def _painted_labels(self, nans: str, infs: str) -> str:
+        shown = [("NANS", nans)] * self.nans + [("INFS", infs)] * self.infs
+        return "".join(
+            " " + paint(f"<{kind}: {label}>", self.colour, fg=_COLOURS.get(label), dim=label == "NONE" or None)
+            for kind, label in shown
+        )
+
+
+def _letters() -> Iterator[str]:
+    """As Theano counts: A to Z, then BA."""
+    yield from ascii_uppercase
+    for more in count(1):
+        yield from map("".join, product(ascii_uppercase[1:], *[ascii_uppercase] * more))
 
 
 def described(site: Site) -> str:
     parts = [site.module, site.phase if site.phase != "forward" else None]
     details = ", ".join(inert(part) for part in parts if part)
     return f"{location(site)} ({details})" if details else location(site)
-
-
-def _one_line(node: Node) -> str:
-    kept: Any = node.kept.unpack() if isinstance(node.kept, Deferred) else node.kept
-    if isinstance(kept, Sparse):
-        return f"sparse, {kept.data.size} stored: {_numbers(kept.data)}"
-    value = node.value
-    return "not kept" if value is None else _numbers(value)
-
-
-def _numbers(value: Any) -> str:
-    with np.printoptions(threshold=24, edgeitems=2, precision=4, linewidth=sys.maxsize):
-        return inert(" ".join(str(value).split()))

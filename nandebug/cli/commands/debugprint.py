@@ -1,13 +1,15 @@
 """`nandebug debugprint`."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
 import click
 
 from nandebug.cli import output
+from nandebug.progress import progress
 
 _RULES = "ALWAYS, ALL_NANS, SOME_NANS, NO_NANS, ALL_INFS, SOME_INFS, NO_INFS, NO_TEST_VALUE, NONFINITE"
 
@@ -37,6 +39,7 @@ _RULES = "ALWAYS, ALL_NANS, SOME_NANS, NO_NANS, ALL_INFS, SOME_INFS, NO_INFS, NO
 def debugprint(path: Path, names: tuple[str, ...], file: Path | None, **options: Any) -> int:
     """Print a saved graph, with each node labelled for NaNs and Infs."""
     from nandebug.graph import load
+    from nandebug.graph.file import replacing
     from nandebug.render import tree
     from nandebug.render.terminal import inert
 
@@ -49,8 +52,13 @@ def debugprint(path: Path, names: tuple[str, ...], file: Path | None, **options:
         raise click.UsageError(error.args[0]) from error
     if file and file.exists() and file.samefile(path):
         raise click.UsageError(f"--file would overwrite {path}, which is being printed")
-    opened = click.open_file(file, "w", encoding="utf-8") if file else nullcontext(sys.stdout)
-    with opened as stream, output.reader_may_leave(stream):
+    with ExitStack() as stack:
+        stream = sys.stdout
+        if file and str(file) != "-":
+            stream = TextIOWrapper(stack.enter_context(replacing(file)), encoding="utf-8", write_through=True)
+        stack.enter_context(output.reader_may_leave(stream))
+        if stream.seekable() and not stream.isatty():  # on a terminal or in a pager, the lines are their own progress
+            stack.enter_context(progress("Printing"))
         tree.debugprint(roots, file=stream, **options)
     for note in graph.notes if graph.nodes else ["The graph is empty: nothing was recorded."]:
         click.echo(f"note: {inert(note)}", err=True)

@@ -1,0 +1,76 @@
+"""A test value on one line: the corners of a large one, found without putting the whole of it together."""
+
+import math
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nandebug.graph import Node
+from nandebug.graph.values import Array, Deferred, Patch, Sparse
+from nandebug.render.terminal import inert
+
+SHOWN_WHOLE = 24
+EDGE = 2
+MAX_CORNERS = 1024  # an array with so many axes that it has more is shown as if it had one
+
+
+class Excerpts:
+    def __init__(self) -> None:
+        # An array that is filled bit by bit is a long chain of patches, which must not be followed anew for each link.
+        self._patched: dict[tuple[Node, tuple[int, ...]], Array | None] = {}
+        self._corners = cache(_corners)
+
+    def __call__(self, node: Node) -> str:
+        kept = _unpacked(node)
+        if isinstance(kept, Sparse):
+            return f"sparse, {kept.data.size} stored: {_text(kept.data, kept.data.size)}"
+        if isinstance(kept, Patch):
+            kept = self._patched_corners(node, node.shape)
+        elif isinstance(kept, np.ndarray) and kept.size > SHOWN_WHOLE:
+            kept = kept.flat[self._corners(kept.shape)]
+        return "not kept" if kept is None else _text(kept, node.size)
+
+    def _patched_corners(self, node: Node, shape: tuple[int, ...]) -> Array | None:
+        patches = []
+        while (node, shape) not in self._patched:
+            kept = _unpacked(node)
+            if isinstance(kept, Patch):
+                patches.append((node, kept))
+                node = kept.before
+            else:
+                self._patched[node, shape] = (
+                    None if kept is None else np.asarray(np.asarray(kept).flat[self._corners(shape)])
+                )
+        values = self._patched[node, shape]
+        for node, patch in reversed(patches):
+            if values is not None:
+                corners, values = self._corners(shape).ravel(), values.copy()
+                nearest = np.minimum(np.searchsorted(corners, patch.positions), corners.size - 1)
+                hit = corners[nearest] == patch.positions
+                values.put(nearest[hit], patch.values[hit])
+            self._patched[node, shape] = values
+        return values
+
+
+def _unpacked(node: Node) -> Any:
+    return node.kept.unpack() if isinstance(node.kept, Deferred) else node.kept
+
+
+def _corners(shape: tuple[int, ...]) -> Array:
+    """Their row-major positions, with one more in the middle of each long axis, where NumPy prints its dots."""
+    size = math.prod(shape)
+    if size <= SHOWN_WHOLE:
+        return np.arange(size).reshape(shape)
+    if math.prod(min(length, 2 * EDGE + 1) for length in shape) > MAX_CORNERS or len(shape) > 16:
+        shape = (size,)
+    axes = [sorted({*range(min(length, EDGE + 1)), *range(max(length - EDGE, 0), length)}) for length in shape]
+    return np.asarray(np.ravel_multi_index(np.ix_(*axes), shape))
+
+
+def _text(value: Any, size: int) -> str:
+    with np.printoptions(
+        threshold=SHOWN_WHOLE * (size <= SHOWN_WHOLE), edgeitems=EDGE, precision=4, linewidth=sys.maxsize
+    ):
+        return inert(" ".join(str(value).split()))
