@@ -1,11 +1,12 @@
 """What holds in every recorded graph, beyond the types of its fields. The code that reads a graph relies on it."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
+from operator import lt
 from typing import Any
 
-from nandebug.graph.node import Node, Origin
-from nandebug.graph.pools import StoredValue
+from nandebug.graph.node import Node
 from nandebug.graph.recording import Recording
 from nandebug.graph.schema import MAX_NESTING
 
@@ -17,54 +18,44 @@ def check_invariants(graph: Recording) -> None:
     """Raises `ValueError` with the first that is broken."""
     too_large = cache(lambda shape: math.prod(filter(None, shape)) > MAX_ELEMENTS)
     for node in graph.nodes:
-        if lie := "has too many elements" if too_large(node.shape) else _lie_of_node(node):
-            raise ValueError(f"node {node.id} {lie}")
+        if too_large(node.shape):
+            raise ValueError(f"node {node.id} has too many elements")
+        if node.destroys is not None and node.destroys >= len(node.operands):
+            raise ValueError(f"node {node.id} overwrites an operand that it does not have")
+        if node.view_of is not None and node.view_of >= len(node.operands):
+            raise ValueError(f"node {node.id} is a view of an operand that it does not have")
+        if node.params and _too_deep(node.params):
+            raise ValueError(f"the params of node {node.id} nest deeper than {MAX_NESTING} levels, which is the limit")
     for number, origin in enumerate(graph.origins):
-        if lie := _lie_of_origin(origin):
-            raise ValueError(f"origin {number} {lie}")
+        if origin.inf is not None and (origin.kind, origin.inf.kind) != ("nan", "inf"):
+            raise ValueError(f"origin {number} names the Inf that it came from, but is not a NaN made from an Inf")
+        operands = math.inf if origin.node.cut else len(origin.node.operands)
+        if any(item.position is not None and item.position >= operands for item in origin.evidence):
+            raise ValueError(f"origin {number} has evidence from an operand that its node does not have")
+        if any("" in (item.low, item.high) or (item.low and not item.count) for item in origin.evidence):
+            raise ValueError(f"origin {number} has evidence whose range and count disagree")
     if graph.rank is not None and graph.ranks is not None and graph.rank >= graph.ranks:
         raise ValueError(f"it is rank {graph.rank} of only {graph.ranks}")
 
 
-def _lie_of_node(node: Node) -> str | None:
-    if (node.nans or node.infs or node.stored) and _too_many(
-        max(node.nans or 0, node.infs or 0, node.stored or 0), node
-    ):
-        return f"counts more elements than its shape {node.shape} has"
-    if node.first_bad and not _inside(node.first_bad, node.shape):
-        return f"has a bad element at {list(node.first_bad)}, outside its shape {node.shape}"
-    if node.destroys is not None and node.destroys >= len(node.operands):
-        return "overwrites an operand that it does not have"
-    if node.view_of is not None and node.view_of >= len(node.operands):
-        return "is a view of an operand that it does not have"
-    if node.params and _too_deep(node.params):
-        return f"has params that nest deeper than {MAX_NESTING} levels, which is the limit"
-    return None
+def misfits(graph: Recording) -> Iterator[tuple[Node, str]]:
+    """Nodes whose counts or positions do not fit their shapes, and how.
+
+    Some are real, such as a sparse array that stores one position many times, so a file lists those that it has.
+    """
+    for node in graph.nodes:
+        if node.nans or node.infs or node.stored or node.first_bad:
+            yield from _misfit(node, max(node.nans or 0, node.infs or 0, node.stored or 0), node.first_bad)
+    for origin in graph.origins:
+        # A position in a table is not one in the array behind it.
+        yield from _misfit(origin.node, origin.count, origin.index if origin.column is None else None)
 
 
-def _lie_of_origin(origin: Origin) -> str | None:
-    node = origin.node
-    if _too_many(origin.count, node):
-        return f"counts more elements than its shape {node.shape} has"
-    # A position in a table is not one in the array behind it.
-    if origin.index and origin.column is None and not _inside(origin.index, node.shape):
-        return f"is at {list(origin.index)}, outside its shape {node.shape}"
-    if origin.inf is not None and (origin.kind, origin.inf.kind) != ("nan", "inf"):
-        return "names the Inf that it came from, but is not a NaN made from an Inf"
-    if not node.cut and any(
-        item.position is not None and item.position >= len(node.operands) for item in origin.evidence
-    ):
-        return "has evidence from an operand that its node does not have"
-    return None
-
-
-def _too_many(count: int, node: Node) -> bool:
-    """A sparse array may store one position many times, and only its value shows that it is sparse."""
-    return count > node.size and (not node.shape or (isinstance(node.kept, StoredValue) and not node.kept.is_sparse))
-
-
-def _inside(index: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return len(index) == len(shape) and all(map(int.__lt__, index, shape))
+def _misfit(node: Node, count: int, index: tuple[int, ...] | None) -> Iterator[tuple[Node, str]]:
+    if count > node.size:
+        yield node, f"counts {count} elements in the shape {node.shape}"
+    elif index and not (len(index) == len(node.shape) and all(map(lt, index, node.shape))):
+        yield node, f"has a bad element at {list(index)}, outside the shape {node.shape}"
 
 
 def _too_deep(params: dict[str, Any]) -> bool:

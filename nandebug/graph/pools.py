@@ -55,6 +55,8 @@ class PoolWriter:
         kept, number_type = node.kept, node.number_type
         if number_type is None:
             return None
+        if isinstance(kept, np.ndarray) and kept.size != node.size:
+            return None  # the array was given another size or type in place
         if type(kept) is np.ndarray:
             return SavedValue(self._span(kept, number_type))
         kept = kept.unpack() if isinstance(kept, Deferred) else kept
@@ -123,7 +125,7 @@ class PoolReader:
         self._cache: OrderedDict[int, Array] = OrderedDict()
         self._cached_bytes = 0
 
-    def value_of(self, node: Node, saved: SavedValue, before: Node | None) -> "StoredValue":
+    def value_of(self, node: Node, saved: SavedValue, before: Node | None) -> "StoredValue | None":
         """Checks what can be known without reading it."""
         if node.number_type is None:
             raise ValueError(f"node {node.id} has a value but no type")
@@ -133,7 +135,9 @@ class PoolReader:
         if saved.coords is not None:
             fits = bool(node.shape) and saved.coords.size == elements * len(node.shape) and saved.positions is None
         elif saved.positions is not None:
-            fits = saved.positions.size == elements and before is not None and _can_patch(before, node)
+            fits = saved.positions.size == elements and before is not None
+            if before is not None and not _can_patch(before, node):
+                return None  # it was given another size or type in place, so the patch means nothing
         else:
             fits = elements == math.prod(node.shape) and (saved.mask is None or saved.mask.size == elements)
             fits = fits and (elements > 0 or _can_allocate(node.shape, node.number_type))

@@ -8,7 +8,7 @@ import msgspec
 
 from nandebug.graph import schema
 from nandebug.graph.file import damage_reported, open_archive, read_member
-from nandebug.graph.invariants import check_invariants
+from nandebug.graph.invariants import check_invariants, misfits
 from nandebug.graph.node import Node, Origin, Result, Site
 from nandebug.graph.pools import PoolReader
 from nandebug.graph.recording import Recording
@@ -45,6 +45,9 @@ def read_graph(path: str | os.PathLike[str], graph: Recording) -> None:
         for field in schema.GRAPH_FIELDS:
             setattr(graph, field, getattr(saved, field))
         check_invariants(graph)
+        for node, misfit in misfits(graph):
+            if saved.misfits is not None and node.id not in saved.misfits:
+                raise ValueError(f"node {node.id} {misfit}")
         pools.verify()
 
 

@@ -109,12 +109,13 @@ class SavedGraph(Struct):
     ops: Count
     rank: Count | None = None
     ranks: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
+    misfits: frozenset[Count] | None = None  # see `invariants.misfits`. None: the writer did not look
 
 
 # Fields that a node, an origin or a graph and its saved form hold alike.
 NODE_DETAILS = SavedNode.__struct_fields__[6:-1]
 node_details = attrgetter(*NODE_DETAILS)
-GRAPH_FIELDS = SavedGraph.__struct_fields__[4:]
+GRAPH_FIELDS = SavedGraph.__struct_fields__[4:-1]
 ORIGIN_FIELDS = (
     "negative",
     "iteration",

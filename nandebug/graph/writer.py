@@ -12,6 +12,7 @@ import numpy as np
 
 from nandebug.graph import schema
 from nandebug.graph.file import new_archive
+from nandebug.graph.invariants import misfits
 from nandebug.graph.node import Evidence, Node, Origin, Site
 from nandebug.graph.pools import PoolWriter
 from nandebug.graph.recording import Recording
@@ -87,4 +88,6 @@ def _saved_form(graph: Recording, pools: PoolWriter | None) -> schema.SavedGraph
     origins = [saved_origin(origin) for origin in graph.origins]
     results = [schema.SavedResult(result.node.id, result.how, site_number(result.site)) for result in graph.results]
     fields = {field: getattr(graph, field) for field in schema.GRAPH_FIELDS}
-    return schema.SavedGraph(list(sites), nodes, origins, results, **fields)
+    return schema.SavedGraph(
+        list(sites), nodes, origins, results, **fields, misfits=frozenset(node.id for node, _ in misfits(graph))
+    )
