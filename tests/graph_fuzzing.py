@@ -136,7 +136,7 @@ def use(graph, copy):
         return texts, json.dumps([report.to_dict() for report in reports], allow_nan=False)
 
     expected = told(graph)
-    assert "</script><b>" not in nandebug.check(graph).to_html()
+    assert "</script><b>" not in nandebug.check(graph).to_html() + graph._repr_html_()
     for node in graph:
         if isinstance(node.kept, Deferred) and not node.kept.is_sparse and node.value is not None:
             assert node.value.size == node.size

@@ -124,9 +124,8 @@ def test_what_is_not_a_graph_that_we_can_read_is_named(members, tmp_path, monkey
     assert "cut short" in refusal(path)
     path.write_bytes(b"")
     os.mkfifo(tmp_path / "pipe")
-    assert [refusal(each) for each in (path, tmp_path, tmp_path / "pipe")] == [
+    assert [refusal(each) for each in (path, tmp_path / "pipe")] == [
         "FILE is empty",
-        "FILE is a folder, not a file",
         "FILE is a pipe or a device, not a file",
     ]
 

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from stat import S_ISREG
+from stat import S_ISDIR, S_ISREG
 from typing import IO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
@@ -21,7 +21,7 @@ FREE_BYTES, MAX_INFLATION = 16 << 20, 64
 # Up to this size a file is not held open, so that a folder of thousands can be loaded at once.
 _IN_MEMORY_BYTES = 1 << 20
 # zipfile has no one exception for bad input.
-_DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, LookupError, ValueError, TypeError, OverflowError, RuntimeError)
+DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, LookupError, ValueError, TypeError, OverflowError, RuntimeError)
 
 
 @contextmanager
@@ -65,8 +65,8 @@ def new_archive(path: str | os.PathLike[str]) -> Iterator[ZipFile]:
 
 def open_archive(path: str | os.PathLike[str]) -> ZipFile:
     status = Path(path).stat()
-    if not S_ISREG(status.st_mode):
-        raise GraphFileError(f"{path} is {'a folder' if Path(path).is_dir() else 'a pipe or a device'}, not a file")
+    if not (S_ISREG(status.st_mode) or S_ISDIR(status.st_mode)):
+        raise GraphFileError(f"{path} is a pipe or a device, not a file")
     with Path(path).open("rb") as file:
         start = file.read(_IN_MEMORY_BYTES if status.st_size <= _IN_MEMORY_BYTES else 2)
     if not start.startswith(b"PK"):
@@ -100,7 +100,7 @@ def damage_reported(path: object) -> Iterator[None]:
         raise GraphFileError(f"{path} needs more memory than there is") from error
     except RecursionError as error:
         raise GraphFileError(f"{path} nests deeper than {schema.MAX_NESTING} levels, which is the limit") from error
-    except _DAMAGE as error:
+    except DAMAGE as error:
         reason = ascii(str(error) or "it ends too soon")[1:-1].replace("\\'", "'")  # it may quote the file
         raise GraphFileError(f"{path} is damaged: {reason if len(reason) < 200 else reason[:200] + '...'}") from error
 

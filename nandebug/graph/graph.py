@@ -60,6 +60,12 @@ class Graph(Recording):
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, {len(self.outputs)} outputs>"
 
+    def _repr_html_(self) -> str:
+        """Notebooks ask the object itself, so this one import has to point up."""
+        from nandebug.report import graph_for_notebook
+
+        return graph_for_notebook(self)
+
     def save(self, path: str | os.PathLike[str], *, values: bool = True) -> None:
         """Write a `.nangraph` file, whole or not at all. `values=False` leaves out the program's numbers."""
         with progress(f"Saving {path}"), collector_paused():

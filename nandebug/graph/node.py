@@ -16,7 +16,18 @@ Kind = Literal["nan", "inf"]
 # collective: another rank sent it.
 Source = Literal["computed", "constant", "input", "library", "fill", "uninitialized", "collective"]
 How = Literal[
-    "printed", "saved", "number", "raised", "compared", "unread", "named", "loss", "gradients", "weights", "skipped"
+    "printed",
+    "saved",
+    "number",
+    "raised",
+    "compared",
+    "unread",
+    "named",
+    "loss",
+    "gradients",
+    "weights",
+    "skipped",
+    "returned",
 ]
 Phase = Literal["forward", "backward", "optimizer"]
 
