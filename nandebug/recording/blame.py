@@ -18,7 +18,7 @@ GARBAGE = 3  # a finite element made from a NaN; `scan.NAN` and `scan.INF` are t
 KIND_BITS = 3
 MAX_ORIGINS = 64  # for one element or node, each from a different op
 
-_count = np.count_nonzero
+_count = np.count_nonzero.__wrapped__  # type: ignore[attr-defined]  # Without its dispatcher, which is hooked.
 _SERIALS = 1 << 29
 _serial = itertools.count()
 

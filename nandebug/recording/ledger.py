@@ -85,6 +85,13 @@ class Ledger:
         self._now: int | None = None
         self._called_back: dict[tuple[str, int], Node] = {}  # the latest bad value made under each of the user's calls
 
+    def minds(self, place: Place) -> bool:
+        """Whether `step` has anything to do. If not, it need not be called."""
+        if self._unread or self._assertion or place.point in self._reads:
+            return True
+        self._point = place.point
+        return False
+
     def step(self, place: Place, frame: FrameType | None, now: int | None = None) -> None:
         """Before each op, while attentive. `now`: the id of its first node, if that has been made already."""
         self._now = now

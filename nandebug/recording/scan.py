@@ -23,7 +23,7 @@ _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 def without_repeats(array: Array) -> Array:
     """Of a broadcast view, the elements that it repeats."""
-    return array[tuple(slice(None if stride else 1) for stride in array.strides)] if 0 in array.strides else array
+    return array[tuple([slice(None if stride else 1) for stride in array.strides])] if 0 in array.strides else array
 
 
 def _by_dot(array: Array) -> float | None:
@@ -31,6 +31,11 @@ def _by_dot(array: Array) -> float | None:
         if (distinct := without_repeats(array)).size < array.size:
             norm = _by_dot(distinct)
             return norm and norm * math.sqrt(array.size / distinct.size)
+        block: Any = array.base
+        nearly_all = type(block) is np.ndarray and 0.95 * block.size < array.size and block.dtype == array.dtype
+        # One sweep of the whole block is a few times quicker, and its norm is near enough for a run-up.
+        if nearly_all and block.flags.c_contiguous and (norm := math.sqrt(_vdot(block, block).real)) < math.inf:
+            return norm
         if not array.flags.f_contiguous and array.ndim == 2 and array.dtype.kind == "f":
             # Row by row, which needs no copy. Like `vdot`, it ignores `errstate`.
             norm = math.sqrt(np.einsum("ij,ij->", array, array))

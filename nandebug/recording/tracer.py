@@ -68,7 +68,7 @@ def describe(node: Node, value: Elements, kinds: Array) -> None:
     node.infs = int(np.count_nonzero(kinds)) - node.nans
     if node.nans or node.infs:
         node.first_bad = first_position(value, kinds == (NAN if node.nans else INF))
-    if node.nans and "complex" in value.values.dtype.name:
+    if node.nans and value.values.dtype.kind != "f" and "complex" in value.values.dtype.name:
         node.infs = int(np.count_nonzero(np.isinf(value.values) & (kinds != 0)))
     if value.hidden is not None and value.coords is None:
         node.stored = int(np.count_nonzero(~value.hidden))

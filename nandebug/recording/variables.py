@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -61,7 +62,7 @@ def contents(roots: Iterable[Any], tables: bool = True) -> Iterator[Any]:
         if id(item) not in seen:
             seen.add(id(item))
             yield item
-            if _is_container(type(item), tables):
+            if _is_container(type(item), tables):  # type: ignore[arg-type]
                 # Of a long list, the newest items.
                 queue.extend(_ends(gc.get_referents(item)))
 
@@ -70,6 +71,7 @@ def _ends(items: list[Any]) -> list[Any]:
     return items if len(items) <= 1000 else items[:500] + items[-500:]
 
 
+@lru_cache(maxsize=1024)
 def _is_container(cls: type, tables: bool) -> bool:
     if issubclass(cls, list | tuple | dict | deque):
         return True

@@ -41,8 +41,10 @@ class Op:
     how: How = "number"
     ufunc_method: str = ""
     most_inputs: int = field(init=False)  # with no more positional arguments than this, it writes none of them
+    short: bool = field(init=False)  # `Shortcut` may take it
 
     def __post_init__(self) -> None:
+        self.short = self.action in (Action.COMPUTE, Action.INDEX, Action.ASSIGN)
         self.most_inputs = 1 if self.name == "nan_to_num" else self.inputs or self.out or sys.maxsize
 
 

@@ -11,14 +11,14 @@ import numpy as np
 from nandebug.frameworks.modes import FREE, NESTED, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Op
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.steps import begin, guarded
+from nandebug.frameworks.numpy.steps import begin, finish_short, guarded, in_full
 from nandebug.recording import workers
-from nandebug.recording.frames import hidden, point_of
+from nandebug.recording.frames import CODES, hidden, point_of
 from nandebug.recording.scan import is_inexact
 
 _SKIP, _ENTER = Action.SKIP, Action.ENTER
 _listening = workers.listening.get
-_getframe = sys._getframe
+_getframe, _codes = sys._getframe, CODES.get
 
 
 def make_hook(original: Any, ops: Op | Mapping[Any, Op], like: Any = None) -> Callable[..., Any]:
@@ -38,7 +38,10 @@ def make_hook(original: Any, ops: Op | Mapping[Any, Op], like: Any = None) -> Ca
             inside = mode
             try:
                 frame = _getframe(1)
-                point = point_of(frame)
+                known = _codes(id(frame.f_code))
+                point = known and known.points.get(frame.f_lasti)
+                if not point or point.globals is not frame.f_globals:
+                    point = point_of(frame)
                 op = fixed or by_callee[args[0]]
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 pass  # No Python frame called it, or it was called wrongly, which is NumPy's to report.
@@ -60,12 +63,15 @@ def make_hook(original: Any, ops: Op | Mapping[Any, Op], like: Any = None) -> Ca
                 thread.mode = OURS
                 hide_our_frames(error, 2 if run else 1)
                 if step and isinstance(error, Exception):
-                    step.failed()
+                    (in_full(step) if isinstance(step, tuple) else step).failed()
                 raise
             if step and result is not NotImplemented:
                 seconds = perf_counter() - start
                 thread.mode = OURS
-                step.finish(args[0] if op.builds_self else result, seconds)
+                if isinstance(step, tuple):
+                    finish_short(step, args[0] if op.builds_self else result, seconds)
+                else:
+                    step.finish(args[0] if op.builds_self else result, seconds)
             return result
         finally:
             thread.mode = mode

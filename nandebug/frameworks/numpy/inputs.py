@@ -15,7 +15,7 @@ from nandebug.frameworks.numpy.values import ARRAY, SCALAR, SORTS, SPARSE, copy_
 from nandebug.graph import Node, Site
 from nandebug.graph.values import Array, Patch
 from nandebug.recording import tracer
-from nandebug.recording.blame import Taint, misfits, relabel
+from nandebug.recording.blame import Taint, fits, misfits, relabel
 from nandebug.recording.flow import Elements
 from nandebug.recording.frames import user_frames
 from nandebug.recording.ledger import Ledger
@@ -81,8 +81,13 @@ class Inputs:
         if held is None:
             if len(self._constants) > 1000:
                 self._constants.clear()
-            held = self._constants[key] = Held(value, self.node("constant", (), value, None))
+            held = self._constants[key] = Held(value, self._constant_node(value))
         return held
+
+    def _constant_node(self, value: Any) -> Node:
+        if type(value) is float and not self.params:
+            return self._recorder.add("constant", (), (), np.float64, None)
+        return self.node("constant", (), value, None)
 
     def _new_scalar(self, value: Any, numpy: bool) -> Held:
         if isinstance(value, int | np.integer) or (not numpy and cmath.isfinite(value)):
@@ -121,6 +126,9 @@ class Inputs:
         else:
             entry.basis = STALE
             self.examine(entry, value)
+            if not self.params and root.state is None and not (root.shadow or root.born) and type(value) is np.ndarray:
+                # With a node for the block, other views of it can take the shortcut.
+                entry.basis = self.unscanned(root, root()).state
 
     def unscanned(self, entry: Entry, value: Any) -> Entry:
         node = self.input(value, (), entry.root or entry)
@@ -198,6 +206,11 @@ class Inputs:
             return elements
         array, root = plain(value), holder.root or holder
         node = None if holder.basis is STALE else holder.node
+        if root.shadow is not None and node is not None and not (is_new or changed) and type(value) is np.ndarray:
+            taint = Taint(root.shadow.view(array), root.shadow.blames)
+            if _unchanged(node, elements.values, taint):
+                elements.node, elements.taint = node, Taint(taint.labels, dict(taint.blames))
+                return elements
         norm = scan(elements.values) if root.shadow is None else None
         kinds = np.zeros((), np.int8)
         if norm is None and is_numeric(array.dtype):
@@ -264,6 +277,14 @@ class Inputs:
         objects = list(objects)
         locate_in_tables(objects, self._memory)
         return self._memory.holders_among(objects)
+
+
+def _unchanged(node: Node, values: Array, taint: Taint) -> bool:
+    """A quick test, for a block with one label, that the node and the labels still say what the elements are."""
+    count = node.nans or node.infs
+    if len(taint.blames) != 1 or not count or (node.nans and node.infs) or node.shape != values.shape:
+        return False
+    return fits(values, taint) and count == np.count_nonzero(taint.labels)
 
 
 def _same_numbers(kept: Array, array: Array) -> bool:

@@ -1,6 +1,6 @@
-"""The common case, in as few steps as it can take: known clean operands, and one clean output.
+"""The common case, in as few steps as it can take: operands with no known bad element, and one clean output.
 
-Anything else is declined, and goes through `Observer` and `Write`, which would give the same graph here too.
+Anything else is declined, and goes through `Observer` and `Write`.
 """
 
 from math import inf
@@ -10,15 +10,18 @@ import numpy as np
 
 from nandebug.frameworks.numpy.calls import Action, Op
 from nandebug.frameworks.numpy.inputs import Inputs
-from nandebug.frameworks.numpy.memory import Entry, Memory
+from nandebug.frameworks.numpy.memory import STALE, Entry, Memory
+from nandebug.frameworks.patching import unhooked
 from nandebug.graph import Node, Site
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import SCANNERS, SMALL, UNMEASURED
+from nandebug.recording.scan import LAZY_SIZE, SCANNERS, SMALL, UNMEASURED
 
-_ndarray, _float64, _bool = np.ndarray, np.float64, np.bool_
-_getitem, _asarray = np.ndarray.__getitem__, np.asarray
+_ndarray, _float64 = np.ndarray, np.float64
+_getitem, _item, _asarray = unhooked(np.ndarray, "__getitem__"), unhooked(np.generic, "item"), np.asarray
+_absolute = float.__abs__
 _SETTINGS = {slice, int, bool, str, type, type(None), type(...)}
 _SCALARS = {np.float32, np.float64, np.int64, np.int32, np.bool_, np.complex128}
+_WHOLE_NUMBERS = {np.int64, np.int32}
 _ASSIGN = Action.ASSIGN
 
 
@@ -28,82 +31,105 @@ class Shortcut:
         self._memory = memory
         self._inputs = inputs
 
-    def operands(self, op: Op, args: tuple[Any, ...], site: Site) -> list[Node] | None:
+    def operands(self, op: Op, args: tuple[Any, ...], site: Site) -> tuple[Node, ...] | None:
         """Before the op runs."""
         memory = self._memory
-        nodes = []
+        nodes: tuple[Node, ...] = ()
+        node: Node | None
         for arg in args:
             cls = type(arg)
             if cls is _ndarray:
                 entry = memory.arrays.get(id(arg))
-                if entry is None or entry() is not arg or entry.basis is not (entry.root or entry).state:
-                    root = self._clean_root(arg)
-                    if root is None or root.state is None:
-                        return None
-                    node = self._add("view", (root.state,), arg, site)
-                    if arg.size == root().size:
-                        node.norm = root.state.norm
-                    node.view_of = 0
-                    memory.new_view(arg, root, node)
+                if entry is None or entry() is not arg:
+                    node = self._view(arg, None, site)
                 else:
-                    node = entry.node
+                    node = entry.node if entry.basis is (entry.root or entry).state else self._view(arg, entry, site)
+                if node is None or node.origins:
+                    return None
             elif cls is float or (cls is int and op.numbers):
                 if arg - arg != 0:
                     return None
                 node = self._inputs.constant(arg).node
-            elif cls in _SCALARS and (held := memory.scalars.get(id(arg))) is not None:
-                node = held.node
             elif cls in _SETTINGS or (cls is tuple and _SETTINGS.issuperset(map(type, arg))):
                 continue
+            elif cls in _SCALARS and (held := memory.scalars.get(id(arg))) is not None:
+                node = held.node
+                if node.origins:
+                    return None
+            elif cls in _WHOLE_NUMBERS:
+                node = self._inputs.constant(arg).node
             else:
                 return None
-            if node.origins or node.nans is None:
-                return None
-            nodes.append(node)
+            nodes += (node,)
         return nodes
+
+    def _view(self, array: Any, entry: Entry | None, site: Site) -> Node | None:
+        """A node for a view that no hook saw made, or whose block has been written since."""
+        root = self._clean_root(array)
+        if root is None or root.state is None:
+            return None
+        parent, norm = root.state, self._norm_of_view(array, root)
+        if norm is None:
+            return None
+        before = None if entry is None or entry.basis is STALE else entry.node
+        # A block that we have only seen parts of has no node for what this part held before.
+        operands = (parent, before) if before and parent.nans is None else (parent,)
+        node = self._recorder.add("view", operands, array.shape, array.dtype.type, site)
+        node.view_of, node.name, node.norm = 0, before.name if before else None, norm if norm >= 0 else None
+        if parent.nans is None and array.size > LAZY_SIZE:
+            node.nans = node.infs = None
+        self._memory.new_view(array, root, node)
+        return node
 
     def _clean_root(self, view: Any) -> Entry | None:
         base = view.base
         root = self._memory.arrays.get(id(base))
         if root is None or base is None or root() is not base or root.root or root.shadow or base.dtype != view.dtype:
             return None
-        return root if root.state is not None and root.state.nans == 0 and SCANNERS[view.dtype.type] else None
+        return root if root.state is not None and not root.state.origins and SCANNERS[view.dtype.type] else None
 
-    def _add(self, op: str, operands: tuple[Node, ...], value: Any, site: Site) -> Node:
-        return self._recorder.add(op, operands, value.shape, value.dtype.type, site)
+    def _norm_of_view(self, view: Any, root: Entry) -> float | None:
+        """None if it turns out to be bad."""
+        whole, size = root.state, view.size
+        assert whole is not None
+        if whole.norm is not None and size == root().size:
+            return whole.norm
+        scanner = SCANNERS[view.dtype.type]
+        return scanner(view) if scanner and size <= (LAZY_SIZE if whole.nans is None else SMALL) else UNMEASURED
 
     def returned(
-        self, op: Op, args: tuple[Any, ...], nodes: list[Node], result: Any, site: Site, seconds: float
+        self, op: Op, args: tuple[Any, ...], nodes: tuple[Node, ...], result: Any, site: Site, seconds: float
     ) -> bool:
-        cls, memory, root = type(result), self._memory, None
-        norm: float | None = UNMEASURED
-        if cls is _ndarray:
-            if args and result is args[0]:
-                return True
-            if result.base is not None and not (args and (root := self._clean_root(result))):
-                return False
-            scanner = SCANNERS[result.dtype.type]
-            if scanner is None or (root and type(args[0]) is not _ndarray) or memory.find(result):
-                return False
-            if root is None or result.size <= SMALL:
-                norm = scanner(result)
-        elif cls is _float64:
-            norm = float.__abs__(result)
-        elif cls in _SCALARS:
-            norm = abs(result.item())
-        else:
-            return False
-        if norm is None or not norm < inf:
-            return False
-        operands = tuple(nodes)
-        node = self._recorder.add_op(op.name, operands, result.shape, result.dtype.type, site, seconds, norm)
+        cls, memory = type(result), self._memory
         if cls is not _ndarray:
-            memory.hold(result, node)
-        elif root is None:
-            memory.new_root(result, node)
-        else:
-            node.view_of = 0
-            memory.new_view(result, root, node)
+            norm = _absolute(result) if cls is _float64 else abs(_item(result)) if cls in _SCALARS else inf
+            if norm < inf:
+                memory.hold(result, self._recorder.add_op(op.name, nodes, (), cls, site, seconds, norm))
+            return bool(norm < inf)
+        if args and result is args[0]:
+            return True
+        scalar, known = result.dtype.type, memory.arrays.get(id(result))
+        scanner = SCANNERS[scalar]
+        if scanner is None or (known is not None and known() is result):
+            return False
+        if result.base is not None:
+            return self._returned_view(op, args, nodes, result, site, seconds)
+        if (size := scanner(result)) is None:
+            return False
+        memory.new_root(result, self._recorder.add_op(op.name, nodes, result.shape, scalar, site, seconds, size))
+        return True
+
+    def _returned_view(
+        self, op: Op, args: tuple[Any, ...], nodes: tuple[Node, ...], view: Any, site: Site, seconds: float
+    ) -> bool:
+        root = self._clean_root(view) if args and type(args[0]) is _ndarray else None
+        if root is None or root.state is None or (norm := self._norm_of_view(view, root)) is None:
+            return False
+        node = self._recorder.add_op(op.name, nodes, view.shape, view.dtype.type, site, seconds, norm)
+        node.view_of = 0
+        if nodes[0].nans is None and view.size > LAZY_SIZE:
+            node.nans = node.infs = None
+        self._memory.new_view(view, root, node)
         return True
 
     def target(self, op: Op, args: tuple[Any, ...]) -> Entry | None:
@@ -115,19 +141,29 @@ class Shortcut:
         entry = self._memory.find(args[0]) if suits and type(args[0]) is _ndarray else None
         return entry if entry and not (entry.root or entry).shadow and entry.node.number_type else None
 
-    def wrote(self, op: Op, args: tuple[Any, ...], nodes: list[Node], site: Site, seconds: float) -> Node | None:
+    def wrote(self, op: Op, args: tuple[Any, ...], nodes: tuple[Node, ...], site: Site, seconds: float) -> Node | None:
         target = args[0]
-        scanner = SCANNERS[target.dtype.type]
+        scalar = target.dtype.type
+        scanner = SCANNERS[scalar]
         assert scanner is not None
         norm: float | None = UNMEASURED
         if op.action is not _ASSIGN:
-            norm = scanner(target)
-            del nodes[-1]
-        elif nodes[-1].number_type is not target.dtype.type or len(nodes) == 1:
+            norm, nodes = scanner(target), nodes[:-1]
+        elif nodes[-1].number_type is not scalar or nodes[-1].nans is None or len(nodes) == 1:
             # The cast may have overflowed.
             norm = None if scanner(_asarray(_getitem(target, args[1]))) is None else norm
         if norm is None:
             return None
-        node = self._recorder.add_op(op.name, tuple(nodes), target.shape, target.dtype.type, site, seconds, norm)
+        node = self._recorder.add_op(op.name, nodes, target.shape, scalar, site, seconds, norm)
         node.destroys = 0
+        if op.action is _ASSIGN and nodes[0].nans is None:
+            node.nans = node.infs = None
         return node
+
+
+def is_temporary(entry: Entry, site: Site) -> bool:
+    """Made by a part of this very expression, as when NumPy reuses `a + b` for `a + b + c`."""
+    made = entry.node.site
+    if entry.root is not None or made is None or made is site or entry.node.op == "input" or made.library:
+        return False
+    return made.span[:2] == site.span[:2] and site.start <= made.start and made.end < site.end and not site.library

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from nandebug.frameworks.modes import FREE, OURS, thread
-from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
+from nandebug.frameworks.numpy.calls import Call, Foreign, Op, targets_of, values_of
 from nandebug.frameworks.numpy.memory import Entry
 from nandebug.frameworks.numpy.observer import Observer
+from nandebug.frameworks.numpy.shortcut import is_temporary
 from nandebug.frameworks.numpy.values import FOREIGN, JAX, SEQUENCE, SORTS, TABLE
 from nandebug.frameworks.numpy.writes import Write, before_overwrite, commit
-from nandebug.graph import Node
+from nandebug.graph import Node, ops
 from nandebug.recording.frames import Point, hidden
 from nandebug.recording.places import Place, place_of
 
 _PLAIN_KEYWORDS = {"axis", "keepdims", "ddof", "dtype", "copy", "order"}
-_SHORT_ACTIONS = (Action.COMPUTE, Action.INDEX, Action.ASSIGN)
 
 
 def guarded(observer: Observer, step: Callable[..., Any], *args: Any) -> Any:
@@ -59,46 +59,40 @@ class FullStep:
             guarded(observer, Observer.failed, observer, self._call)
 
 
-class ShortStep:
-    """Tries the observer's `Shortcut`, and takes the full step if the output is not clean."""
+# A step that tries the observer's `Shortcut`: the observer, the op, the function with its arguments and keywords, the
+# place, the frame, the operands' nodes, and for a write its target and what was kept of that. A tuple is quick to make.
+ShortStep = tuple[
+    Observer, Op, Any, tuple[Any, ...], dict[str, Any], Place, FrameType, tuple[Node, ...], Entry | None, Any
+]
 
-    __slots__ = ("args", "frame", "function", "kwargs", "nodes", "observer", "op", "place", "saved", "target")
 
-    observer: Observer
-    op: Op
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    place: Place
-    frame: FrameType
-    nodes: list[Node]
-    target: Entry | None
-    saved: Any
-
-    def finish(self, result: Any, seconds: float) -> None:
-        observer, place = self.observer, self.place
-        shortcut = observer.shortcut
-        assert shortcut is not None
-        try:
-            with observer.lock:
-                if observer.closed:
+def finish_short(step: ShortStep, result: Any, seconds: float) -> None:
+    observer, op, _, args, _, place, frame, nodes, target, _ = step
+    shortcut = observer.shortcut
+    assert shortcut is not None
+    try:
+        with observer.lock:
+            if observer.closed:
+                return
+            if target is None:
+                if shortcut.returned(op, args, nodes, result, place.site, seconds):
                     return
-                if self.target is None:
-                    if shortcut.returned(self.op, self.args, self.nodes, result, place.site, seconds):
-                        return
-                elif node := shortcut.wrote(self.op, self.args, self.nodes, place.site, seconds):
-                    commit(observer, self.target, self.args[0], node, place, self.frame)
-                    return
-            self._full().finish(result, seconds)
-        except Exception as error:
-            observer.fault(error)
+            elif node := shortcut.wrote(op, args, nodes, place.site, seconds):
+                commit(observer, target, args[0], node, place, frame)
+                return
+        full = in_full(step)
+    except Exception as error:
+        observer.fault(error)
+    else:
+        full.finish(result, seconds)
 
-    def failed(self) -> None:
-        self._full().failed()
 
-    def _full(self) -> FullStep:
-        call = _call(self.op, self.function, self.args, self.kwargs, self.place, self.frame)
-        return FullStep((self.observer,), call, {id(self.args[0]): self.saved} if self.target else {})
+def in_full(step: ShortStep) -> FullStep:
+    """For an output that is not clean, or a call that raised."""
+    observer, op, function, args, kwargs, place, frame, _, target, saved = step
+    return FullStep(
+        (observer,), _call(op, function, args, kwargs, place, frame), {id(args[0]): saved} if target else {}
+    )
 
 
 @hidden
@@ -124,20 +118,18 @@ def begin(
             args = args[1::-1]
         observer = observers[0]
         shortcut = observer.shortcut
-        if shortcut and len(observers) == 1 and op.action in _SHORT_ACTIONS and _PLAIN_KEYWORDS.issuperset(kwargs):
-            writes = op.in_place or len(args) > op.most_inputs
+        if shortcut and op.short and len(observers) == 1 and (not kwargs or _PLAIN_KEYWORDS.issuperset(kwargs)):
             with observer.lock:
-                if observer.ledger.attentive:
+                if observer.ledger.attentive and observer.ledger.minds(place):
                     guarded(observer, observer.arrive, place, frame)
                 nodes = shortcut.operands(op, args, place.site)
-                target = shortcut.target(op, args) if writes and nodes else None
-            if nodes is not None and (target or not writes):
-                step = ShortStep()
-                step.observer, step.op, step.function, step.args, step.kwargs = observer, op, function, args, kwargs
-                step.place, step.frame, step.nodes, step.target = place, frame, nodes, target
-                if target:
-                    step.saved = None if op.in_place else before_overwrite(op.name, args[0])
-                return step
+                if nodes is not None and not (op.in_place or len(args) > op.most_inputs):
+                    return observer, op, function, args, kwargs, place, frame, nodes, None, None
+                target = shortcut.target(op, args) if nodes else None
+            if nodes and target:
+                known = op.in_place or (op.name in ops.SELF_EVIDENT and is_temporary(target, place.site))
+                saved = None if known else before_overwrite(op.name, args[0])
+                return observer, op, function, args, kwargs, place, frame, nodes, target, saved
         try:
             return FullStep(observers, _call(op, function, args, kwargs, place, frame))
         except Foreign as foreign:

@@ -14,6 +14,7 @@ from nandebug.frameworks.numpy.inputs import Holder
 from nandebug.frameworks.numpy.memory import Entry, covers, settle
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.values import ARRAY, SORTS, elements_of, plain
+from nandebug.frameworks.patching import unhooked
 from nandebug.graph import Node, ops
 from nandebug.graph.values import Array, Patch
 from nandebug.recording import tracer
@@ -22,7 +23,7 @@ from nandebug.recording.flow import Elements, Flow, Term, elementwise, trailing
 from nandebug.recording.places import Place
 from nandebug.recording.scan import INF, NAN, SMALL, is_inexact, is_numeric, number_type, scan
 
-_getitem, _copy = np.ndarray.__getitem__, np.ndarray.copy
+_getitem, _copy = unhooked(np.ndarray, "__getitem__"), unhooked(np.ndarray, "copy")
 
 
 class Write:
@@ -214,6 +215,9 @@ def before_overwrite(op: str, array: Array) -> Array | None:
 
 def commit(observer: Observer, entry: Entry, target: Any, node: Node, place: Place, frame: FrameType) -> None:
     """Make `node` the target's node. A write through a view also gives the whole block a new one."""
+    if entry.root is None and not (node.origins or observer.ledger.attentive):
+        entry.state = entry.node = entry.basis = node
+        return
     root, array = entry.root or entry, plain(target)
     whole = covers(entry, array)
     if node.origins and node.op in ("add", "subtract") and root.from_outside and len(observer.updated) < 1000:
