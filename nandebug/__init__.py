@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nandebug.api import allow, check, check_array, name, record, watch
     from nandebug.errors import GraphFileError, NonFiniteError, NonFiniteWarning, UncheckedWarning
     from nandebug.graph import Graph, Node, load
+    from nandebug.guarding.guard import guard
     from nandebug.render.tree import debugprint
     from nandebug.report import Report
 
@@ -25,6 +26,7 @@ __all__ = [
     "check",
     "check_array",
     "debugprint",
+    "guard",
     "load",
     "name",
     "record",
@@ -36,6 +38,7 @@ _HOMES = {
     "api": ("allow", "check", "check_array", "name", "record", "watch"),
     "derivatives": ("DerivativeError", "grad", "jvp"),
     "models": ("from_pytensor",),
+    "guarding.guard": ("guard",),
     "errors": ("GraphFileError", "NonFiniteError", "NonFiniteWarning", "UncheckedWarning"),
     "graph": ("Graph", "Node", "load"),
     "render.tree": ("debugprint",),

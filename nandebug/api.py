@@ -4,10 +4,10 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Literal, TypeVar
 
 from nandebug.diagnose.cause import word
@@ -74,29 +74,43 @@ class watch:
         self._open: list[Session] = []
 
     def __enter__(self) -> Watched:
+        return Watched(self.begin().graph, self._strict, self._infs)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end(sys._getframe(1), error)
+
+    def begin(self) -> Session:
         session = Session(strict=self._strict)
         if self._action == "raise":
             session.listen(partial(_protect_weights, weakref.ref(session), self._save, self._strict, self._infs))
         session.start()
         self._open.append(session)
-        return Watched(session.graph, self._strict, self._infs)
+        return session
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def end(
+        self,
+        frame: FrameType | None,
+        error: BaseException | None,
+        kept: Iterable[Any] = (),
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`then` is called once the recording has stopped. The other arguments are those of `Session.stop`."""
         session = self._open.pop()
-        graph = session.stop(sys._getframe(1), error)
+        graph = session.stop(frame, error, kept)
+        then()
         if session.is_plainly_clean or isinstance(error, NonFiniteError):
             return
         report = check(graph, strict=self._strict, infs=self._infs)
         if report.verdict == "unchecked" and error is None:
-            warnings.warn(f"nandebug could not check this block: {'; '.join(report.unchecked)}", UncheckedWarning, 2)
+            warnings.warn(f"nandebug could not check this block: {'; '.join(report.unchecked)}", UncheckedWarning, 3)
         if report.verdict != "spoiled":
             return
-        text = str(report) + _saved(graph, self._save)
+        text = str(report) + saved_note(graph, self._save)
         # The program's own exception stands. One that is never shown cannot carry the diagnosis.
         if error is not None and not isinstance(error, SystemExit | GeneratorExit):
             error.add_note(f"\nnandebug: {text}")
         elif error is not None or self._action == "warn":
-            warnings.warn(text, NonFiniteWarning, 2)
+            warnings.warn(text, NonFiniteWarning, 3)
         else:
             raise NonFiniteError(text, report, graph)
 
@@ -111,13 +125,13 @@ def _protect_weights(
         assert session is not None
         graph = session.certain_so_far()
         report = check(graph, strict=strict, infs=infs)
-        raise NonFiniteError(f"{report}\nThe optimizer's step was not taken.{_saved(graph, save)}", report, graph)
+        raise NonFiniteError(f"{report}\nThe optimizer's step was not taken.{saved_note(graph, save)}", report, graph)
 
     if session and isinstance(event, Result) and spoils_weights(event, infs):
         session.after_this_op(stop)
 
 
-def _saved(graph: Graph, path: str | None) -> str:
+def saved_note(graph: Graph, path: str | None) -> str:
     if path is None:
         return ""
     try:
@@ -159,7 +173,7 @@ def check(
         if not all(isinstance(item, Node | str) for item in items):
             raise TypeError('outputs takes nodes or their names, as in outputs=["loss"]')
         nodes = [graph[item] if isinstance(item, str) else item for item in items]
-    return Report(diagnose(graph, nodes, strict=strict, infs=infs))
+    return Report(diagnose(graph, nodes, strict=strict, infs=infs), [graph])
 
 
 def check_array(array: Any, name: str | None = None, *, infs: bool = True) -> None:

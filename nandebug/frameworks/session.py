@@ -14,7 +14,7 @@ from nandebug.frameworks.modes import unrecorded
 from nandebug.frameworks.numpy import install
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.steps import guarded
-from nandebug.graph import Graph, Origin, Result
+from nandebug.graph import Graph, Origin, Result, Site
 from nandebug.imports import AfterImport
 from nandebug.recording import workers
 from nandebug.recording.assemble import assemble
@@ -90,6 +90,26 @@ class Session:
     def after_this_op(self, action: Callable[[], None]) -> None:
         """For `on_event`, which is called in the middle of one. `action` may raise into the program."""
         self._observer.after_op = action
+
+    @property
+    def update_site(self) -> Site | None:
+        return self._recorder.update_site
+
+    @property
+    def needs_recorder(self) -> str | None:
+        """Why checks on the block's results could not stand in for recording it, in words that follow "it"."""
+        if any(origin.allowed for origin in self._recorder.first_origins.values()):
+            return "makes a NaN or an Inf under allow()"
+        return "uses other processes or threads" if self._recorder.delegates else None
+
+    def keep(self, value: Any, name: str, frame: FrameType) -> None:
+        """An argument of the block: it gets this name and, unless it is large, a test value."""
+        unrecorded(guarded, self._observer, self._observer.keep_argument, value, name, frame)
+
+    def returned(self, values: list[Any], frame: FrameType) -> None:
+        """These are results of the block."""
+        _settle(self._observer)
+        unrecorded(guarded, self._observer, self._observer.returned_by_block, values, frame)
 
     def forget_unread(self) -> None:
         """The program was cut short, so what it had not read yet says nothing."""

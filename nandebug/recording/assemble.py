@@ -23,7 +23,7 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]], with_unrea
     results = results + [(node.id, Result(node, "unread", node.site)) for node in unread]
     graph.results = [result for _, result in sorted(results, key=lambda timed: timed[0])]
 
-    roots = [*recorder.nodes, *(result.node for result in graph.results)]
+    roots = [*recorder.nodes, *recorder.arguments, *(result.node for result in graph.results)]
     graph.nodes, graph.origins = _closure(roots, recorder.first_origins.values())
     recent = recorder.nodes[0].id if recorder.nodes else 0
     # An old node has lost its neighbours, so it is taken for its line's value only where that is certain.

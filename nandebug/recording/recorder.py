@@ -42,6 +42,9 @@ class Recorder:
         self.scope = scope
         self.strict = False  # a NaN that compiled code handles inside must be looked for too
         self.nodes: list[Node] = []
+        self.arguments: list[Node] = []  # of a guarded step, which stay in the graph however old they are
+        self.update_site: Site | None = None  # the latest call of an optimizer
+        self.delegates = False  # some of the work went to another thread or process
         self.next_id = 0
         self.ops = 0
         self.first_origins: dict[object, Origin] = {}
@@ -158,7 +161,8 @@ class Recorder:
     def _forget_old_nodes(self) -> None:
         for node in self.nodes[:-WINDOW]:
             if node.operands and not node.pinned and not (node.origins and node.depth < MAX_DEPTH):
-                node.operands = tuple(origin.node for origin in node.origins if origin.node.id < node.id)
+                origins = node.origins
+                node.operands = origins and tuple([each.node for each in origins if each.node.id < node.id])  # type: ignore[assignment]
                 node.cut, node.inner = True, ()
                 node.destroys = node.view_of = None
         del self.nodes[:-WINDOW]

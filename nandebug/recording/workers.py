@@ -90,6 +90,8 @@ def _before(original: Callable[..., Any], prepare: Callable[..., tuple[Any, ...]
     @functools.wraps(original)
     @hidden
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for listener in listeners():
+            listener.recorder.delegates = True
         return original(*((listeners() and prepare(*args, **kwargs)) or args), **kwargs)
 
     return wrapper

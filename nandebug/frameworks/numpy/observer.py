@@ -1,6 +1,7 @@
 """Turning the calls that the hooks catch into nodes."""
 
 import cmath
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,17 +19,30 @@ from nandebug.frameworks.numpy.masked import with_masked_labels
 from nandebug.frameworks.numpy.memory import Entry, Memory, covers, settle
 from nandebug.frameworks.numpy.parts import labels_of_part
 from nandebug.frameworks.numpy.shortcut import Shortcut
-from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SORTS, SPARSE, elements_of, plain
+from nandebug.frameworks.numpy.values import (
+    ARRAY,
+    FLOAT,
+    FOREIGN,
+    INT,
+    SCALAR,
+    SORTS,
+    SPARSE,
+    copy_of,
+    elements_of,
+    plain,
+)
 from nandebug.graph import Node, ops
 from nandebug.recording import tracer
 from nandebug.recording.blame import Taint
 from nandebug.recording.flow import Elements, Flow, trailing
+from nandebug.recording.frames import point_of
 from nandebug.recording.ledger import Ledger, made_in
 from nandebug.recording.placement import left_by_block
-from nandebug.recording.places import Place
+from nandebug.recording.places import Place, place_of
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import INF, NAN, SMALL, UNMEASURED, scan
 
+MAX_ARGUMENT_SIZE = 1 << 23
 _MANY = 64
 _LIMITS = {RecursionError: "too near the recursion limit to record", MemoryError: "too large to trace in this memory"}
 _NOTHING_SAVED: Saved = {}
@@ -274,6 +288,44 @@ class Observer:
             self.inputs.params.note_named(node, value, frame)
         node.name, node.named_by_user = name, True
         self.recorder.ops += 1
+
+    def _node_of(self, value: Any) -> Node | None:
+        """Of a value of any framework, up to date."""
+        for companion in self.companions.values():
+            for holder in companion.holders_among([value]):
+                return companion.rescan(holder, self.inputs.frame)
+        if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE):
+            self.inputs.examine(holder := self.inputs.holder(value), value)
+            return holder.node
+        return held.node if (held := self.memory.scalars.get(id(value))) else None
+
+    def keep_argument(self, value: Any, name: str, frame: FrameType) -> None:
+        shape = getattr(value, "shape", None) if SORTS[type(value)] in (ARRAY, FOREIGN) else None
+        if not isinstance(shape, tuple) or math.prod(shape) > MAX_ARGUMENT_SIZE:
+            return
+        if SORTS[type(value)] is ARRAY:
+            copy = copy_of(value)
+        else:
+            torch = self.companions.get("torch")
+            copy = torch.copy_of(value) if torch else None  # type: ignore[attr-defined]
+        if copy is not None:
+            ops = self.recorder.ops
+            self.name(value, name, place_of(frame, point_of(frame)), frame)
+            self.recorder.ops = ops
+            if node := self._node_of(value):
+                node.kept = copy
+                self.recorder.arguments.append(node)
+
+    def returned_by_block(self, values: list[Any], frame: FrameType) -> None:
+        place = place_of(frame, point_of(frame))
+        self.arrive(place, frame)
+        for value in values:
+            # One that came from an array became a result then.
+            unexplained = type(value) is float and not math.isfinite(value) and not self.escaped
+            if unexplained and id(value) not in self.memory.scalars:
+                self.name(value, "the returned number", place, frame)
+            if node := self._node_of(value):
+                self.ledger.result(node, "returned", self.inputs.site)
 
     def _alias(self, holder: Holder, value: Any) -> Node:
         node = self.inputs.node("view", (holder.node,), value, self.inputs.site)

@@ -103,6 +103,11 @@ class Op:
     def name_given(self, alpha: Any) -> str:
         return "subtract" if self.name == "add" and isinstance(alpha, int | float) and alpha < 0 else self.name
 
+    def written_by(self, named: dict[str, Any]) -> list[str]:
+        """Batch normalisation leaves its running statistics alone unless it is training."""
+        updates = named.get("training", True) and "no_training" not in self.aten
+        return [name for name in self.writes if updates or not name.startswith("running_")]
+
     def output_number(self, position: int, count: int) -> int | None:
         return position if count > 1 and not (self.keeps_notes and position == 0) else None
 

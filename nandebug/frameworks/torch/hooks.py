@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -20,6 +21,7 @@ from nandebug.frameworks.torch import bridge, private, updates
 from nandebug.frameworks.torch.catalog import OPS, Op, op_for
 from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.frameworks.torch.tensors import has_own_dispatch
+from nandebug.frameworks.torch.training import has_closure
 from nandebug.graph import Node
 from nandebug.graph.node import How
 from nandebug.recording import workers
@@ -108,7 +110,7 @@ def _begin(
             target = shortcut.target(op, args[0]) if op.writes and nodes is not None else None
             if nodes is None or (op.writes and not target):
                 return place, None, None
-            if host.ledger.attentive and place.site.phase != "backward":
+            if host.ledger.attentive and host.ledger.minds(place) and place.site.phase != "backward":
                 unrecorded(guarded, host, host.arrive, place, frame)
             return place, nodes, target
     except Exception as error:
@@ -259,7 +261,7 @@ def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 @hidden
 def _at_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     observers, frame = _observers(), next(library_frames(sys._getframe()))
-    if not any(map(callable, (*args[1:], *kwargs.values()))):
+    if not has_closure(args, kwargs):
         _tell(observers, "step", frame, lambda observer, place: observer.training.check_gradients(optimizer, place))
     for observer in observers:
         observer.sites.begin_step(optimizer, frame)
@@ -361,11 +363,14 @@ def _updating(function: Any) -> Callable[..., Any]:
     return hook
 
 
+batch_listeners: ContextVar[Callable[[], None] | None] = ContextVar("batch_listeners", default=None)
 _batches: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
 def _next_batch(observers: list[TorchObserver], frame: Any, iterator: Any, /) -> Iterator[list[Any]]:
+    if listener := batch_listeners.get():
+        listener()
     results: list[Any] = []
     yield results
     number = _batches[iterator] = _batches.get(iterator, -1) + 1

@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,7 +18,14 @@ from nandebug.frameworks.torch.catalog import Action, Op, takes_number
 from nandebug.frameworks.torch.shortcut import Shortcut
 from nandebug.frameworks.torch.sites import Sites
 from nandebug.frameworks.torch.steps import Number, Output, Step
-from nandebug.frameworks.torch.tensors import answers_at_once, dense_part, number_type, squares_or_norm
+from nandebug.frameworks.torch.tensors import (
+    answers_at_once,
+    dense_part,
+    number_type,
+    squares_or_norm,
+    tensors_in,
+    to_array,
+)
 from nandebug.frameworks.torch.tracing import Tracing
 from nandebug.frameworks.torch.training import Training
 from nandebug.graph import Node, ops
@@ -76,9 +83,9 @@ class TorchObserver:
 
     def _step(self, op: Op, named: dict[str, Any], place: Place) -> Step:
         step = Step(op, place, self.recorder.next_id)
-        updates = named.get("training", True) and "no_training" not in op.aten
+        writes = op.written_by(named)
         for name, argument in named.items():
-            written = name in op.writes and (updates or not name.startswith("running_"))
+            written = name in writes
             if name not in op.unread or written:
                 step.named[name] = self._operand(step, op, name, argument, written)
         for _, target in step.targets:
@@ -184,7 +191,7 @@ class TorchObserver:
                     self.host.inputs.name_by_variable(ref.tensor, ref.node)
                 self.tracing.left(step.reads, "number", step.place, result)
                 continue
-            returned = list(_tensors(result[position] if op.each and result else result))
+            returned = list(tensors_in(result[position] if op.each and result else result))
             self._add_outputs(step, op, returned, seconds / len(steps))
             if step.outputs or step.reads:
                 self.backlog.add(step)
@@ -289,6 +296,10 @@ class TorchObserver:
             ref.node.name, ref.node.named_by_user = name, True
         return ref is not None
 
+    def copy_of(self, value: Any) -> Any:
+        with private.without_modes(), private.without_overrides():
+            return to_array(value) if isinstance(value, torch.Tensor) and dense_part(value) is value else None
+
     # What the ledger asks of a framework.
 
     def owns(self, holder: Any) -> bool:
@@ -314,14 +325,6 @@ class TorchObserver:
 def _awaits(frame: FrameType | None, place: Place) -> bool:
     module = str(frame.f_globals.get("__name__")) if frame else ""
     return module.startswith("torch.distributed") or callee_of(place.site) == "wait"
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
 
 
 def _operands_in(argument: Any) -> list[Ref | Number]:

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that we use. The torch tests use each, and so fail when one changes."""
 
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -8,11 +9,14 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator: type = _BaseDataLoaderIter
 COMPILER_MODULE = "torch._dynamo"
+STEP_HOOKS: tuple[dict[int, Any], ...] = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+HOOK_KEY = -1  # the public functions number theirs from 0
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 # The node of the backward graph that is running in this thread, if any.
 running_derivative: Callable[[], Any] = torch._C._current_autograd_node
@@ -76,6 +80,19 @@ def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def has_own_step_hooks(optimizer: Any) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def norm_of_each(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> list[torch.Tensor]:
+    """In one kernel."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def compiler_is_loaded() -> bool:
+    return COMPILER_MODULE in sys.modules
 
 
 def stance_setter() -> Any:

@@ -1,6 +1,7 @@
 """Looking at a tensor's numbers."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -44,6 +45,14 @@ def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor) or number_type(tensor.dtype) is None:
         return None
     return None if private.has_no_memory(tensor) else tensor
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
 
 
 def answers_at_once(tensor: torch.Tensor) -> bool:

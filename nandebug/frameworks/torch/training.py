@@ -95,7 +95,8 @@ class Training:
     def check_gradients(self, optimizer: torch.optim.Optimizer, place: Place) -> None:
         self._observer.recorder.ops += 1
         self.steps[place.point] += 1
-        for ref in self._bad(self._gradients(_parameters(optimizer)), place):
+        self._observer.recorder.update_site = place.site
+        for ref in self._bad(self._gradients(weights_of(optimizer)), place):
             if ref.node.nans or ref.node.infs:
                 # A fused optimizer is told by the scaler to skip the step. Any other is about to take it.
                 if getattr(optimizer, "found_inf", None) is None:
@@ -106,7 +107,7 @@ class Training:
         if not self._observer.recorder.first_origins and not self._observer.backlog:
             return
         path_of = self._observer.sites.path_of
-        parameters = _parameters(optimizer)
+        parameters = weights_of(optimizer)
         state = [
             (value, f"{key} of {path_of(parameter) or 'a parameter'}")
             for parameter in parameters
@@ -161,7 +162,12 @@ class Training:
                 self._check_written([(each, path_of(each)) for each in (*root.buffers(), *root.parameters())], place)
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Of a call of an optimizer's `step`."""
+    return any(map(callable, (*args[1:], *kwargs.values())))
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

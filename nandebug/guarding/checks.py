@@ -1,0 +1,127 @@
+"""The checks on a call that is not recorded."""
+
+import cmath
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from nandebug.frameworks.numpy.values import elements_of
+from nandebug.graph.values import Array
+from nandebug.guarding.plan import MAX_NOTED_ITEMS, Plan
+from nandebug.guarding.reach import Path, follow
+from nandebug.guarding.state import Contents
+from nandebug.recording.frames import hidden
+from nandebug.recording.scan import NAN, scan
+from nandebug.recording.tracer import visible_kinds
+
+Stage = Literal["update", "gradients", "returned", "kept"]
+_Candidate = tuple[Stage, Any, Any]  # the value to look at, and what it belongs to
+
+
+@dataclass
+class Failure(BaseException):
+    """Not an `Exception`, so that the step does not catch it on its way out."""
+
+    stage: Stage
+    numbers: Array
+    owner: Any  # a weight, a position among the returned values, a path or a key
+    updates: int  # how many optimizer steps had been taken
+    optimizer: Any = None
+
+    __hash__ = BaseException.__hash__
+
+    def is_like(self, other: "Failure") -> bool:
+        same = self.owner is other.owner or (type(self.owner) in (int, str, tuple) and self.owner == other.owner)
+        return same and (self.stage, self.updates) == (other.stage, other.updates)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """What it holds through lists, tuples, dicts and dataclasses."""
+    leaves, queue, seen = [], deque([value]), set()
+    while queue:
+        item = queue.popleft()
+        is_record = is_dataclass(item) and hasattr(item, "__dict__") and not isinstance(item, type)
+        if not (is_record or isinstance(item, list | tuple | Mapping)):
+            leaves.append(item)
+        elif id(item) not in seen:
+            seen.add(id(item))
+            queue += item.values() if isinstance(item, Mapping) else vars(item).values() if is_record else item
+    return leaves
+
+
+def follow_all(call: tuple[Any, ...], paths: list[Path]) -> Iterator[tuple[Path, Any]]:
+    for path in paths:
+        with contextlib.suppress(LookupError):
+            yield path, follow(call, path)
+
+
+class Checks:
+    """For one call. Each raises `Failure`."""
+
+    def __init__(self, plan: Plan, call: tuple[Any, ...], infs: bool) -> None:
+        self._plan, self._call, self._infs = plan, call, infs
+        self._unchecked: Any = None  # the optimizer that stepped last, if its work has not been looked at
+        self.updates = 0
+        self.surprised = False  # the step did what its plan does not cover
+        holders = (holder for _, holder in follow_all(call, plan.holders))
+        self.contents = [Contents(each) for each in holders if _is_short(each)]
+
+    @hidden
+    def before_step(self, optimizer: Any, has_closure: bool) -> None:
+        self.surprised |= has_closure or optimizer not in self._plan.optimizers
+        # A scaler tells a fused optimizer to skip the step, and does not call any other.
+        skips = has_closure or getattr(optimizer, "found_inf", None) is not None
+        self._check(self._gradients([] if skips else self._plan.native.weights_of(optimizer)))
+
+    def after_step(self, optimizer: Any, _: bool) -> None:
+        self._unchecked = optimizer
+        self.updates += 1
+
+    def at_end(self, returned: Any) -> None:
+        plan, call = self._plan, self._call
+        candidates: list[_Candidate] = [("returned", leaf, n) for n, leaf in enumerate(leaves_of(returned))]
+        candidates += [("kept", tensor, path) for path, tensor in follow_all(call, plan.checked)]
+        for contents in self.contents:
+            for key, added in contents.additions():
+                candidates += [("kept", leaf, key if type(key) is str else "") for leaf in leaves_of(added)]
+        if not (self.updates or plan.scalers):
+            candidates += self._gradients(leaf for _, leaf in follow_all(call, plan.leaves))
+        self._check(candidates)
+
+    def _gradients(self, weights: Iterable[Any]) -> list[_Candidate]:
+        return [("gradients", getattr(weight, "grad", None), weight) for weight in weights]
+
+    def _check(self, candidates: list[_Candidate]) -> None:
+        native, optimizer, self._unchecked = self._plan.native, self._unchecked, None
+        if optimizer is not None:
+            written = native.weights_of(optimizer) + native.state_of(optimizer)
+            candidates = [*(("update", each, each) for each in written), *candidates]
+        tensors = [n for n, (_, value, _) in enumerate(candidates) if native and native.is_tensor(value)]
+        suspects = native.suspects([candidates[n][1] for n in tensors]) if tensors else ()
+        clean = set(tensors) - {tensors[n] for n in suspects}
+        for position, (stage, value, owner) in enumerate(candidates):
+            numbers = None if position in clean else self._bad_numbers(value, self._infs or stage == "gradients")
+            if numbers is not None:
+                raise Failure(stage, numbers, owner, self.updates, optimizer)
+
+    def _bad_numbers(self, value: Any, infs: bool) -> Array | None:
+        if type(value) in (float, complex):
+            if cmath.isfinite(value):
+                return None
+        elif self._plan.native and self._plan.native.is_tensor(value):
+            value = self._plan.native.numbers_of(value)
+        elif not isinstance(value, np.ndarray | np.generic):
+            return None
+        elements = elements_of(value)
+        if scan(elements.values) is not None:
+            return None
+        kinds = visible_kinds(elements)
+        return elements.values if (kinds if infs else kinds == NAN).any() else None
+
+
+def _is_short(holder: Any) -> bool:
+    return not hasattr(holder, "__len__") or len(holder) <= MAX_NOTED_ITEMS

@@ -1,0 +1,81 @@
+"""What a step does that could not be taken back: writing a file, sending to another thread or process."""
+
+import contextlib
+import functools
+import io
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from nandebug.frameworks.patching import Patches, callable_twin, calling
+from nandebug.recording.frames import Role, code_of, hidden
+
+WRITES_FILES = "writes files"
+_on_effect: ContextVar[Callable[[str], None] | None] = ContextVar("on_effect", default=None)
+_lock = threading.Lock()
+_patches = Patches()
+_open: list[object] = []
+
+
+def tell(effect: str) -> None:
+    if listener := _on_effect.get():
+        listener(effect)
+
+
+def _opens_to_write(_: Any = None, mode: Any = "r", *__: Any, **___: Any) -> bool:
+    return bool(set(str(mode)) & set("wax+"))
+
+
+def _has_write_flags(_: Any = None, flags: int = 0, *__: Any, **___: Any) -> bool:
+    return bool(flags & (os.O_WRONLY | os.O_RDWR))
+
+
+@functools.cache
+def _telling(function: Any, effect: str, applies: Callable[..., bool] | None = None) -> type:
+    original = callable_twin(function)
+
+    @hidden
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        # An import may write its bytecode.
+        if (applies is None or applies(*args, **kwargs)) and code_of(sys._getframe(1)).role is not Role.UNRECORDED:
+            tell(effect)
+        return original(*args, **kwargs)
+
+    return calling(function, hook)
+
+
+def _watched() -> Iterator[tuple[Any, type]]:
+    yield io.open, _telling(io.open, WRITES_FILES, _opens_to_write)
+    yield os.open, _telling(os.open, WRITES_FILES, _has_write_flags)
+    effects: dict[Any, str] = dict.fromkeys((os.remove, os.unlink, os.rename, os.replace, os.mkdir), WRITES_FILES)
+    effects |= dict.fromkeys((queue.Queue.put, queue.Queue.get), "uses a queue")
+    effects |= dict.fromkeys((subprocess.Popen.communicate, subprocess.Popen.wait, os.system), "runs a program")
+    effects[socket.socket.__init__] = "uses the network"
+    if torch := sys.modules.get("torch"):
+        effects[torch.save] = WRITES_FILES
+    for function, effect in effects.items():
+        yield function, _telling(function, effect)
+
+
+@contextlib.contextmanager
+def listening(on_effect: Callable[[str], None]) -> Iterator[None]:
+    """`on_effect` is told of each before it happens, and may raise to prevent it."""
+    token = _on_effect.set(on_effect)
+    try:
+        with _lock:
+            _open.append(token)
+            for function, subclass in _watched() if len(_open) == 1 else ():
+                _patches.set_type(function, subclass)
+        yield
+    finally:
+        _on_effect.reset(token)
+        with _lock:
+            _open[:] = [each for each in _open if each is not token]
+            if not _open:
+                _patches.undo()

@@ -1,0 +1,215 @@
+"""The decorator, and the choice for each call between watching it and running it natively."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from itertools import islice
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar, overload
+
+from nandebug.api import check, saved_note, watch
+from nandebug.errors import NonFiniteError
+from nandebug.frameworks.session import Session
+from nandebug.graph import Graph, Site
+from nandebug.guarding import unreplayed
+from nandebug.guarding.checks import Checks, Failure, leaves_of
+from nandebug.guarding.plan import Plan, Probe
+from nandebug.guarding.replay import Prevented, Replayed, Start, replay
+from nandebug.recording import workers
+from nandebug.recording.frames import HIDDEN_FILE, hidden, point_of, user_frames
+from nandebug.recording.places import place_of
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+Step = Callable[Arguments, Returned]
+Save = str | os.PathLike[str] | None
+
+_NOT_TAKEN = "The optimizer's step was not taken."
+_OVERWRITTEN = "the optimizer has overwritten the weights that it started from"
+# What a NaN may make a library raise.
+_MAY_BE_ABOUT_NUMBERS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
+
+
+@overload
+def guard(step: Step[Arguments, Returned], /, *, save: Save = None, infs: bool = True) -> Step[Arguments, Returned]: ...
+@overload
+def guard(
+    *, save: Save = None, infs: bool = True
+) -> Callable[[Step[Arguments, Returned]], Step[Arguments, Returned]]: ...
+def guard(step: Any = None, /, *, save: Save = None, infs: bool = True) -> Any:
+    """Check what a step returns and writes, at native speed, and raise `NonFiniteError` with the full report.
+
+    `save` and `infs` are as for `watch`. The function's `watching` attribute says why it runs slowly, if it does.
+    """
+    if step is None:
+        return functools.partial(guard, save=save, infs=infs)
+    if not callable(step):
+        raise TypeError(f"guard takes a function, not {type(step).__name__}; give its options by name")
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(step) for test in tests):
+        raise TypeError("guard takes a plain function; put `with nandebug.watch()` inside a generator or a coroutine")
+    guarded = _Guarded(step, None if save is None else os.fspath(save), infs)
+
+    @functools.wraps(step, updated=())
+    @hidden
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return guarded.call((step, args, kwargs), sys._getframe(1))
+        except BaseException as error:
+            traceback = error.__traceback__
+            while traceback and traceback.tb_frame.f_code.co_filename == HIDDEN_FILE:
+                traceback = traceback.tb_next
+            error.__traceback__ = traceback
+            raise
+        finally:
+            wrapper.watching = guarded.watching  # type: ignore[attr-defined]
+
+    wrapper.watching = guarded.watching  # type: ignore[attr-defined]
+    return wrapper
+
+
+class _Guarded:
+    def __init__(self, step: Any, save: str | None, infs: bool) -> None:
+        self._name = str(getattr(step, "__name__", type(step).__name__))
+        self._save, self._infs = save, infs
+        self._plan: Plan | None = None
+        self._obstacle: str | None = None
+        self._doubt = "it has not been called yet"
+        self._update_site: Site | None = None
+        self._parameters: list[str] = []
+        with contextlib.suppress(TypeError, ValueError):
+            self._parameters = list(inspect.signature(step).parameters)
+
+    @property
+    def watching(self) -> str | None:
+        return f"it {self._obstacle}" if self._obstacle else None if self._plan else self._doubt
+
+    @hidden
+    def call(self, call: tuple[Any, ...], frame: FrameType) -> Any:
+        plan = self._plan
+        # An outer recording would see a replay too.
+        if plan is None or (workers.everyone and workers.listeners()):
+            return self._watched(call, frame)
+        checks = Checks(plan, call, self._infs)
+        start, returned, finished = Start(plan, call, checks), None, False
+        try:
+            with plan.native.around_steps(checks.before_step, checks.after_step) if plan.native else _NOTHING:
+                returned = call[0](*call[1], **call[2])
+                finished = True
+            checks.at_end(returned)
+        except Failure as raised:
+            failure = raised.with_traceback(None)
+        except _MAY_BE_ABOUT_NUMBERS as error:
+            if not checks.updates and "memory" not in str(error.args[:1]):
+                self._explain(error, self._replay(plan, call, start, frame))
+            raise
+        else:
+            if checks.surprised or any(scaler.get_scale() < 1 for scaler in plan.scalers):
+                self._watch_next("its optimizer or its gradient scaler has changed")
+            return returned
+        if error_to_raise := self._diagnose(failure, plan, call, start, frame, finished):
+            raise error_to_raise
+        self._watch_next("it returns or keeps a NaN or an Inf on purpose")
+        return returned
+
+    def _watch_next(self, doubt: str) -> None:
+        self._plan, self._doubt = None, doubt
+
+    @hidden
+    def _watched(self, call: tuple[Any, ...], frame: FrameType) -> Any:
+        probe = None if self._obstacle or self._plan else Probe(call)
+        watcher, returned, error = watch(self._save, self._infs), None, None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(probe.watching() if probe else _NOTHING)
+            session = watcher.begin()
+            try:
+                self._keep_arguments(call, frame, session)
+                returned = call[0](*call[1], **call[2])
+                session.returned(leaves_of(returned), frame)
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                self._update_site = session.update_site or self._update_site
+                watcher.end(None, error, [returned, call[1:]], then=stack.close)
+        if probe:
+            self._adopt(probe, session, call, returned)
+        return returned
+
+    def _adopt(self, probe: Probe, session: Session, call: tuple[Any, ...], returned: Any) -> None:
+        plan = probe.plan(leaves_of(returned))
+        self._obstacle = probe.obstacle or session.needs_recorder
+        if plan is None or self._obstacle:
+            return
+        try:
+            Checks(plan, call, self._infs).at_end(returned)
+        except Failure:
+            self._watch_next("it returns or keeps a NaN or an Inf on purpose")
+        else:
+            self._plan = None if any(scaler.get_scale() < 1 for scaler in plan.scalers) else plan
+
+    def _keep_arguments(self, call: tuple[Any, ...], frame: FrameType, session: Session) -> None:
+        names = [*self._parameters, *(f"argument {n}" for n in range(len(self._parameters), len(call[1])))]
+        for name, argument in (*zip(names, call[1], strict=False), *call[2].items()):
+            session.keep(argument, name, frame)
+            if isinstance(argument, dict | list | tuple):
+                for key, part in islice(argument.items() if isinstance(argument, dict) else enumerate(argument), 64):
+                    session.keep(part, f"{name}[{key!r}]", frame)
+
+    @hidden
+    def _replay(self, plan: Plan, call: tuple[Any, ...], start: Start, frame: FrameType) -> Replayed | str:
+        """Or why there is none."""
+        if start.arguments_changed:
+            return "the step has changed its arguments"
+        try:
+            return replay(plan, call, start, self._infs, frame, functools.partial(self._keep_arguments, call, frame))
+        except Exception as fault:
+            return f"the state could not be noted or put back ({type(fault).__name__})"
+
+    def _explain(self, error: Exception, replayed: Replayed | str) -> None:
+        """The step's own exception stands, with the diagnosis as a note."""
+        if not isinstance(replayed, str) and type(replayed.ending) is type(error):
+            report = check(replayed.graph, infs=self._infs)
+            if report.verdict == "spoiled":
+                error.add_note(f"\nnandebug: {report}{saved_note(replayed.graph, self._save)}")
+
+    @hidden
+    def _diagnose(
+        self, failure: Failure, plan: Plan, call: tuple[Any, ...], start: Start, frame: FrameType, finished: bool
+    ) -> NonFiniteError | None:
+        """None if the replay shows that the value is harmless."""
+        notes = [] if finished or failure.stage != "gradients" else [_NOT_TAKEN]
+        replayed = _OVERWRITTEN if failure.stage == "update" else self._replay(plan, call, start, frame)
+        if isinstance(replayed, str):
+            why = replayed
+        elif isinstance(replayed.ending, Prevented):
+            why = f"it was stopped where the step {replayed.ending.args[0]}"
+        elif isinstance(replayed.ending, Failure) and replayed.ending.is_like(failure):
+            if check(replayed.graph, infs=self._infs).verdict == "spoiled":
+                late = "The step was replayed with the weights as its optimizer had already left them."
+                return self._error(replayed.graph, notes + [late] * bool(failure.updates))
+            if finished:
+                return None
+            why = "the recorder takes the value for a deliberate one"
+        else:
+            why = "the second run went another way, as it can when the step is compiled or rests on other state"
+        notes.insert(0, f"A replay could not show the op, since {why}.")
+        site = self._update_site if failure.stage == "update" else None
+        site = site or _site_of(frame) or Site("", 0, self._name)
+        return self._error(unreplayed.graph_of(failure, plan, call, site, self._name), notes)
+
+    def _error(self, graph: Graph, notes: list[str]) -> NonFiniteError:
+        report = check(graph, infs=self._infs)
+        return NonFiniteError("\n".join([str(report), *notes]) + saved_note(graph, self._save), report, graph)
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _site_of(frame: FrameType) -> Site | None:
+    frame = next(user_frames(frame), frame)
+    place = place_of(frame, point_of(frame))
+    return place.site if place else None

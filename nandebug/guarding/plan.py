@@ -1,0 +1,156 @@
+"""What one watched call says of a step: whether it could be replayed, and what to note and check otherwise."""
+
+import contextlib
+import io
+import queue
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from nandebug.frameworks.numpy.values import OTHER, SORTS, SPARSE
+from nandebug.guarding import effects, state
+from nandebug.guarding.reach import Found, Path, TooLarge, reach
+
+MAX_NOTED_ITEMS = 2000  # a longer list is a log, and is not copied before each call
+MAX_NOTED_ELEMENTS = 1 << 24
+_SMALL_TENSOR = 1 << 14
+_QUEUES = (queue.Queue, queue.SimpleQueue)
+
+
+def torch_side(name: str) -> Any:
+    """One of our torch modules, if the program has imported torch."""
+    return import_module(f"nandebug.frameworks.torch.{name}") if "torch" in sys.modules else None
+
+
+@dataclass
+class Plan:
+    native: Any  # `frameworks.torch.native`, or None
+    holders: list[Path] = field(default_factory=list)  # containers that the step changes
+    generators: list[Path] = field(default_factory=list)
+    noted: list[Path] = field(default_factory=list)  # tensors that it may overwrite before a check fails
+    checked: list[Path] = field(default_factory=list)  # buffers, and the other tensors that it writes
+    leaves: list[Path] = field(default_factory=list)  # tensors that get gradients
+    optimizers: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+    scalers: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+
+
+class Probe:
+    """Around a watched call. Afterwards `obstacle` says why the step cannot be replayed, or `plan` says how."""
+
+    def __init__(self, call: tuple[Any, ...]) -> None:
+        self.obstacle: str | None = None
+        self._call = call
+        self._native, self._overwrites = torch_side("native"), torch_side("overwrites")
+        self._plan = Plan(self._native)
+        self._before = self._reach()
+        self._contents = [(f, state.Contents(f.value)) for f in self._before if isinstance(f.value, state.HOLDERS)]
+        self._arrays = [(f, state.fingerprint(f.value)) for f in self._before if state.is_writable_array(f.value)]
+        self._gradients = [each.value.grad for each in self._tensors(self._before) if each.value.is_leaf]
+        self._written: dict[int, tuple[Any, bool]] = {}  # each storage, and whether an optimizer had stepped by then
+        self._stepping = False
+        for found in self._before:
+            if isinstance(found.value, io.IOBase) and found.value not in (sys.stdout, sys.stderr):
+                self._object(f"uses the open file `{found.name}`")
+            elif isinstance(found.value, (Iterator, *_QUEUES)) and not isinstance(found.value, io.IOBase):
+                self._object(f"may draw its own batch from `{found.name}`")
+
+    def _object(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def _reach(self) -> list[Found]:
+        try:
+            return reach(self._call)
+        except TooLarge:
+            self._object("can reach too many objects to note")
+            return []
+
+    def _tensors(self, found: list[Found]) -> list[Found]:
+        return [each for each in found if self._native and self._native.is_tensor(each.value)]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(effects.listening(self._object))
+            if self._native:
+                mode = self._overwrites.Overwrites(self._on_write, self._object)
+                self._plan.scalers = mode.scalers
+                stack.enter_context(mode.active())
+                stack.enter_context(self._native.around_steps(self._before_step, self._after_step))
+            yield
+
+    def _on_write(self, storage: Any) -> None:
+        if not self._stepping:
+            self._written.setdefault(id(storage), (storage, bool(self._plan.optimizers)))
+
+    def _before_step(self, optimizer: Any, has_closure: bool) -> None:
+        self._stepping = True
+        self._plan.optimizers.add(optimizer)
+        if has_closure or self._native.has_own_hooks(optimizer):
+            self._object("gives its optimizer a closure or a hook, which may change the gradients")
+
+    def _after_step(self, *_: Any) -> None:
+        self._stepping = False
+
+    def plan(self, returned: list[Any]) -> Plan | None:
+        """None if there is an obstacle, or if the step imported torch and so must be probed again."""
+        after = self._reach()
+        for found, fingerprint in self._arrays:
+            if state.fingerprint(found.value) != fingerprint:
+                self._object(f"changes the NumPy array `{found.name}`")
+        for found, contents in self._contents:
+            if contents.changed():
+                self._note_holder(found, contents)
+                returned = returned + [value for _, value in contents.additions()]
+        if not all(map(self._can_check, returned)):
+            self._object("returns or keeps a value that only the recorder can check")
+        self._plan.generators = [found.path for found in after if state.is_generator(found.value)]
+        if self._native:
+            self._note_tensors(self._tensors(after))
+        return None if self.obstacle or self._native is not torch_side("native") else self._plan
+
+    def _can_check(self, value: Any) -> bool:
+        if self._native and self._native.is_tensor(value):
+            return bool(self._native.can_check(value))
+        return SORTS[type(value)] <= OTHER and SORTS[type(value)] is not SPARSE
+
+    def _note_holder(self, found: Found, contents: state.Contents) -> None:
+        if found.is_argument:
+            self._object("changes its arguments")
+        elif contents.shrank() and len(found.value) > MAX_NOTED_ITEMS:
+            self._object(f"may draw its own batch from `{found.name}`")
+        self._plan.holders.append(found.path)
+
+    def _note_tensors(self, tensors: list[Found]) -> None:
+        plan, native, storage_of = self._plan, self._native, self._overwrites.storage_of
+        weights = {id(weight) for each in plan.optimizers for weight in native.weights_of(each)}
+        kept = [*self._gradients, *(value for scaler in plan.scalers for value in vars(scaler).values())]
+        unplaced = set(self._written) - {id(storage_of(value)) for value in kept if native.is_tensor(value)}
+        older = {id(found.value) for found in self._before}
+        state_of_optimizers = {id(value) for each in plan.optimizers for value in native.state_of(each)}
+        size = 0
+        for found in tensors:
+            tensor, storage = found.value, storage_of(found.value)
+            _, after_step = self._written.get(id(storage), (None, None))
+            unplaced.discard(id(storage))
+            if tensor.requires_grad and tensor.is_leaf:
+                plan.leaves.append(found.path)
+            if after_step is not None and found.is_argument:
+                self._object("changes its arguments")
+            elif after_step is not None and (id(tensor) in weights or (tensor.requires_grad and not after_step)):
+                self._object(f"writes to the weight `{found.name}` itself")
+            is_state = after_step is not None or id(tensor) not in older or (False, "_buffers") in found.path
+            if not is_state or storage is None or id(tensor) in weights or id(tensor) in state_of_optimizers:
+                continue
+            if after_step is False or (tensor.numel() <= _SMALL_TENSOR and tensor.is_floating_point()):
+                plan.noted.append(found.path)
+                size += tensor.numel()
+            # A mask that a buffer has always held is not news.
+            if tensor.is_floating_point() and (after_step is not None or not native.suspects([tensor])):
+                plan.checked.append(found.path)
+        if unplaced:
+            self._object("writes to a tensor that it reaches through a library")
+        if size > MAX_NOTED_ELEMENTS:
+            self._object("overwrites more tensors than can be copied before each call")

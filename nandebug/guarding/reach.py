@@ -1,0 +1,159 @@
+"""What a step can reach from its arguments, its closure and its globals, found without running any of its code."""
+
+import argparse
+import functools
+import sys
+from collections import UserDict, defaultdict, deque
+from collections.abc import Iterator
+from itertools import islice
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from nandebug.recording.frames import is_user_file
+
+MAX_OBJECTS = 500_000
+_ENDS = 500  # of a longer sequence, so many items at each end are looked into
+_RECORDS = (SimpleNamespace, argparse.Namespace, UserDict)
+_TRAINING_STATE = ("torch.nn.modules.", "torch.optim.", "torch.amp.")
+_ATOMS = {int, float, complex, bool, str, bytes, type(None)}
+_CALLED_UNNAMED = ("_", "forward")
+
+# From the call's `(function, args, kwargs)`. Each link is whether it is an attribute, and its name or key.
+Path = tuple[tuple[bool, Any], ...]
+
+
+class Found(NamedTuple):
+    path: Path
+    value: Any
+    name: str = "an argument"  # of the nearest variable or attribute
+
+    @property
+    def is_argument(self) -> bool:
+        """Or lies in one, through nothing but lists, tuples and dicts."""
+        return self.path[:1] in (((False, 1),), ((False, 2),)) and not any(attribute for attribute, _ in self.path)
+
+
+class TooLarge(Exception):
+    pass
+
+
+def follow(call: tuple[Any, ...], path: Path) -> Any:
+    """Paths hold nothing alive, and find what has taken an object's place. Raises `LookupError` if nothing has."""
+    value: Any = call
+    try:
+        for attribute, key in path:
+            if attribute:
+                value = getattr(value, key)
+            elif isinstance(value, dict):
+                value = dict.get(value, key, follow)  # not `[]`, which a defaultdict would answer by growing
+                if value is follow:
+                    raise KeyError(key)
+            else:
+                value = value[key]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise LookupError from error
+    return value
+
+
+def reach(call: tuple[Any, ...]) -> list[Found]:
+    """Nearest first. Of the user's own modules and objects, it takes only what the step's code has a name for."""
+    return _Walk().run(call)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._queue: deque[Found] = deque()
+        self._name = Found._field_defaults["name"]  # of what is being looked into
+        self._names: set[str] = set()
+        self._unnamed: defaultdict[str, list[Found]] = defaultdict(list)
+        self._found: dict[int, Found] = {}
+
+    def run(self, call: tuple[Any, ...]) -> list[Found]:
+        self._add_items((), call)
+        while self._queue:
+            found = self._queue.popleft()
+            if type(found.value) not in _ATOMS and id(found.value) not in self._found:
+                self._found[id(found.value)] = found
+                self._name = found.name
+                self._look_into(found.path, found.value)
+            if len(self._found) > MAX_OBJECTS:
+                raise TooLarge
+        return list(self._found.values())
+
+    def _look_into(self, path: Path, value: Any) -> None:
+        cls = type(value)
+        if issubclass(cls, dict | list | tuple | deque):
+            self._add_items(path, value)
+        if cls is FunctionType:
+            self._add_attributes(path, value, "__wrapped__")
+            for number, name in enumerate(value.__code__.co_freevars):
+                self._queue.append(
+                    Found((*path, (True, "__closure__"), (False, number)), value.__closure__[number], name)
+                )
+            if is_user_file(value.__code__.co_filename):
+                self._learn_names(value.__code__)
+                self._add_attributes(path, value, "__defaults__", "__kwdefaults__")
+                self._add_namespace((*path, (True, "__globals__")), value.__globals__)
+        elif cls in (MethodType, classmethod, staticmethod, property, functools.partial, CellType):
+            self._add_attributes(path, value, "__self__", "__func__", "fget", "func", "args", "keywords")
+            self._add_attributes(path, value, "cell_contents")
+        elif issubclass(cls, type):
+            for base in filter(_is_users, value.__mro__):
+                through = (*path, (True, "__mro__"), (False, value.__mro__.index(base)), (True, "__dict__"))
+                self._add_namespace(through, vars(base))
+        elif issubclass(cls, ModuleType):
+            if is_user_file(str(vars(value).get("__file__") or sys.prefix + "/site-packages/")):
+                self._add_namespace((*path, (True, "__dict__")), vars(value))
+        elif cls.__dictoffset__ and (issubclass(cls, _RECORDS) or _is_training_state(cls)):
+            self._add_attributes(path, value, "__dict__", "__class__")
+        elif cls.__dictoffset__ and _is_users(cls):
+            self._add_attributes(path, value, "__class__")
+            self._add_namespace((*path, (True, "__dict__")), vars(value))
+
+    def _add_items(self, path: Path, holder: Any) -> None:
+        if isinstance(holder, dict):
+            items: Iterator[tuple[Any, Any]] = islice(dict.items(holder), 10 * _ENDS)
+        else:
+            size = len(holder)
+            items = ((n, holder[n]) for n in (*range(min(size, _ENDS)), *range(max(size - _ENDS, _ENDS), size)))
+        for key, item in items:
+            if type(item) not in _ATOMS:
+                self._queue.append(Found((*path, (False, key)), item, key if type(key) is str else self._name))
+
+    def _add_attributes(self, path: Path, owner: Any, *names: str) -> None:
+        for name in names:
+            try:
+                self._queue.append(Found((*path, (True, name)), follow(owner, ((True, name),)), self._name))
+            except LookupError:
+                continue
+
+    def _add_namespace(self, path: Path, namespace: Any) -> None:
+        if id(namespace) in self._found:
+            return
+        self._found[id(namespace)] = Found(path, namespace)
+        is_module = "__name__" in namespace
+        for name, value in list(namespace.items()):
+            found = Found((*path, (False, name)), value, name)
+            called = not is_module and type(value) is FunctionType and name.startswith(_CALLED_UNNAMED)
+            if name in self._names or (called and name != "__init__"):
+                self._queue.append(found)
+            else:
+                self._unnamed[name].append(found)
+
+    def _learn_names(self, code: CodeType) -> None:
+        # Strings too, for `getattr`.
+        for name in (*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)):
+            self._names.add(name)
+            self._queue += self._unnamed.pop(name, ())
+        for constant in code.co_consts:
+            if type(constant) is CodeType:
+                self._learn_names(constant)
+
+
+def _is_users(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
+    return cls.__module__ == "__main__" or (file is not None and is_user_file(file))
+
+
+def _is_training_state(cls: type) -> bool:
+    return any(str(base.__module__).startswith(_TRAINING_STATE) for base in cls.__mro__)
