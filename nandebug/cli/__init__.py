@@ -1,7 +1,11 @@
 """The `nandebug` command. Each subcommand imports what it needs when it runs, so `--help` loads no NumPy."""
 
+import atexit
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -29,9 +33,23 @@ def cli() -> None:
     """Find the operation that made your NaN: which op, on which line, why, and what to change."""
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Collecting cycles during the imports, and again at exit, is a tenth of a short command's time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def main() -> NoReturn:
     try:
-        status = cli.main(prog_name="nandebug", standalone_mode=False)
+        # `run` must leave the interpreter as the program expects it.
+        with nullcontext() if "run" in sys.argv[1:3] else _collecting_seldom():
+            status = cli.main(prog_name="nandebug", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = BAD_USAGE

@@ -1,0 +1,24 @@
+import pytest
+from graph_fuzzing import SAMPLES
+
+HEAVY = {"jax", "jinja2", "numpy", "onnx", "onnxruntime", "pandas", "pytensor", "scipy", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("words", "needed"),
+    [
+        (["-c", "import nandebug"], set()),
+        (["-m", "nandebug", "--help"], set()),
+        (["-m", "nandebug", "check", *SAMPLES], {"numpy"}),
+        (["-m", "nandebug", "debugprint", "--print-test-value", SAMPLES[0].with_stem("sparse_normalise")], {"numpy"}),
+    ],
+)
+def test_only_what_is_needed_is_imported(python, words, needed):
+    lines = python("-X", "importtime", *words).err.splitlines()
+    assert all(line.startswith("import time:") for line in lines)
+    assert {line.split()[-1] for line in lines} & (HEAVY | {"nandebug"}) == needed | {"nandebug"}
+
+
+def test_run_leaves_the_cycle_collector_as_python_sets_it(python, cli, script):
+    program = script("import gc; print(gc.isenabled(), gc.get_threshold())")
+    assert cli("run", program).out == python(program).out
