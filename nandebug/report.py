@@ -1,6 +1,6 @@
 """What `check` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +24,12 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return json.to_dict(self._diagnosis)
 
-    def to_text(self, *, colour: bool = False, columns: int | None = None) -> str:
-        return text.render(self._diagnosis, colour, columns)
+    def to_text(self, *, colour: bool = False, columns: int | None = None, encoding: str | None = None) -> str:
+        """`columns` and `encoding` are those of the terminal that it has to fit."""
+        return "\n".join(self._lines(text.Layout(colour, columns, encoding)))
+
+    def _lines(self, layout: text.Layout) -> Iterator[str]:
+        return layout.report(self._diagnosis)
 
     def to_html(self, *, title: str = "") -> str:
         """One page that needs no network. Write it as UTF-8."""
@@ -61,8 +65,8 @@ class ArraysReport(Report):
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"arrays": arrays.to_list(self._diagnosis)}
 
-    def to_text(self, *, colour: bool = False, columns: int | None = None) -> str:
-        return arrays.render(self._diagnosis, colour, columns)
+    def _lines(self, layout: text.Layout) -> Iterator[str]:
+        return arrays.lines(self._diagnosis, layout)
 
 
 def graph_for_notebook(graph: Graph) -> str:

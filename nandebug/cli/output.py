@@ -45,7 +45,7 @@ def show(report: "Report", stream: IO[str], before: str = "") -> None:
     from nandebug.render import terminal
 
     columns = terminal.columns_of(stream)
-    text = report.to_text(colour=terminal.has_colour(stream), columns=columns)
+    text = report.to_text(colour=terminal.has_colour(stream), columns=columns, encoding=getattr(stream, "encoding", None))
     lead = before.rpartition("\n")[2]
     if columns and lead and len(lead + click.unstyle(text).partition("\n")[0]) > columns:
         before = f"{before.rstrip()}\n"
@@ -64,5 +64,5 @@ def reader_may_leave(stream: IO[Any]) -> Iterator[None]:
 
 
 def write_json(content: dict[str, Any], path: Path) -> None:
-    with click.open_file(path, "w", encoding="utf-8") as file:
+    with click.open_file(path, "w", encoding="utf-8") as file, reader_may_leave(file):
         file.write(json.dumps(content, indent=2, allow_nan=False) + "\n")

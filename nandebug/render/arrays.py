@@ -13,10 +13,6 @@ from nandebug.render.text import Layout
 _MAX_ALIGNED = 60
 
 
-def render(diagnosis: Diagnosis, colour: bool = False, columns: int | None = None) -> str:
-    return "\n".join(_lines(diagnosis, Layout(colour, columns)))
-
-
 def to_list(diagnosis: Diagnosis) -> list[dict[str, Any]]:
     return [
         {
@@ -39,7 +35,7 @@ def _spoiled(diagnosis: Diagnosis) -> list[Node]:
     return sorted({finding.chain[0].node for finding in diagnosis.findings}, key=lambda node: node.id)
 
 
-def _lines(diagnosis: Diagnosis, layout: Layout) -> Iterator[str]:
+def lines(diagnosis: Diagnosis, layout: Layout) -> Iterator[str]:
     spoiled, arrays = _spoiled(diagnosis), words.counted(diagnosis.ops, "array")
     harmless = [origin for origin in diagnosis.harmless if not origin.node.nans]
     if spoiled:

@@ -35,11 +35,15 @@ def paint(text: str, colour: bool, *, fg: str | None = None, bold: bool | None =
     return click.style(text, fg=fg, bold=bold, dim=dim) if colour else text
 
 
-def write(text: str, stream: IO[str]) -> None:
-    encoding = getattr(stream, "encoding", None) or "utf-8"
+def encodable(text: str, encoding: str | None) -> str:
+    encoding = encoding or "utf-8"
     if _SYMBOLS.encode(encoding, "ignore").decode(encoding) != _SYMBOLS:
         text = text.translate(_TO_ASCII)
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write(text: str, stream: IO[str]) -> None:
+    stream.write(encodable(text, getattr(stream, "encoding", None)))
 
 
 def location(site: Site | None) -> str:

@@ -1,5 +1,6 @@
 """A diagnosis for a person: the answer first, then the facts, then the advice."""
 
+import math
 import textwrap
 import unicodedata
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from nandebug.diagnose.verdict import Diagnosis, Finding
 from nandebug.graph import Origin, Site
 from nandebug.render import words
-from nandebug.render.terminal import paint
+from nandebug.render.terminal import encodable, paint
 
 FULL_FINDINGS = 2
 BRIEF_ITEMS = 5
@@ -17,13 +18,11 @@ _BARS = "▁▂▃▄▅▆▇█"
 _QUOTE = " " * 7
 
 
-def render(diagnosis: Diagnosis, colour: bool = False, columns: int | None = None) -> str:
-    """`columns` is a terminal's width. Without one only paragraphs are wrapped, so a headline is one line of a log."""
-    return "\n".join(Layout(colour, columns).report(diagnosis))
-
-
 class Layout:
-    def __init__(self, colour: bool, columns: int | None) -> None:
+    """`columns` is a terminal's width. Without one only paragraphs are wrapped, so a headline is one line of a log."""
+
+    def __init__(self, colour: bool, columns: int | None, encoding: str | None) -> None:
+        self._encoding = encoding
         self._colour = colour
         self._columns = columns and max(columns, _NARROWEST)
         self._width = min(self._columns or WIDTH, WIDTH)
@@ -97,13 +96,14 @@ class Layout:
         if run_up and run_up.changed:
             low, span = min(run_up.logs), run_up.span
             bars = "".join(_BARS[round((log - low) / span * (len(_BARS) - 1))] for log in run_up.logs)
+            bars = bars[:: -math.ceil(len(bars) / (self._width - 3))][::-1]
             yield from self.line(f"{run_up.title}: {bars}  {run_up.ends}", "   ")
         elif steady := words.steady(origin):
             yield from self.line(steady, "   ")
 
     def _source(self, site: Site) -> Iterator[str]:
         """Cut to fit, since under a line that wrapped the marks would point at the wrong text."""
-        before, span, after = words.quoted(site)
+        before, span, after = (encodable(part, self._encoding) for part in words.quoted(site))
         room = self._columns - len(_QUOTE) if self._columns else 2 * WIDTH
         if _columns(before + span + after) > room:
             room = min(room, WIDTH)

@@ -80,7 +80,7 @@ def _site(site: Site | None) -> dict[str, Any]:
 
 def _size(node: Node) -> float | None:
     """Root mean square, as in the run-up."""
-    if node.norm is None or not node.size or not node.norm < 1e308:
+    if node.norm is None or node.nans or node.infs or not node.size or not node.norm < 1e308:
         return None
     return float(f"{node.norm / math.sqrt(node.size):.3g}")
 
