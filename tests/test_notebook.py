@@ -38,7 +38,9 @@ def test_watch_cites_each_cell_and_so_does_its_saved_graph(cell):
     first, _ = cell("def root(x):\n    return np.sqrt(x)")
     second, error = cell("with nandebug.watch(save='step.nangraph'):\n    y = root(-np.ones(2))\n    print(y)")
     assert error["ename"] == "NonFiniteError"
-    assert f"at Cell In[{first}], line 2, in root\n       return np.sqrt(x)\n              ^^^^^^^^^^\n" in error["evalue"]
+    assert (
+        f"at Cell In[{first}], line 2, in root\n       return np.sqrt(x)\n              ^^^^^^^^^^\n" in error["evalue"]
+    )
     assert f"printed at Cell In[{second}], line 3" in error["evalue"]
     assert error["evalue"].startswith(str(nandebug.check(nandebug.load("step.nangraph"))))
 

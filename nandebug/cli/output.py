@@ -45,7 +45,9 @@ def show(report: "Report", stream: IO[str], before: str = "") -> None:
     from nandebug.render import terminal
 
     columns = terminal.columns_of(stream)
-    text = report.to_text(colour=terminal.has_colour(stream), columns=columns, encoding=getattr(stream, "encoding", None))
+    text = report.to_text(
+        colour=terminal.has_colour(stream), columns=columns, encoding=getattr(stream, "encoding", None)
+    )
     lead = before.rpartition("\n")[2]
     if columns and lead and len(lead + click.unstyle(text).partition("\n")[0]) > columns:
         before = f"{before.rstrip()}\n"

@@ -50,7 +50,7 @@ def check(json_file: Path | None, strict: bool, infs: bool, paths: tuple[Path, .
     else:
         reports |= {file: Report(diagnose(graph, strict=strict, infs=infs)) for file, graph in graphs.items()}
     reports = {file: reports[file] for file in files if file in reports}
-    if str(json_file) != "-":
+    if str(json_file) != "-" and sys.stdout:
         _show(reports, several)
     if json_file:
         each = {str(file): report.to_dict() for file, report in reports.items()}
