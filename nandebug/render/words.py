@@ -267,7 +267,8 @@ def _ops_between(origin: Origin, end: Node) -> tuple[int, bool]:
     """The ops after the origin that carried it to this node, and whether the graph still has them all."""
     seen, stack = {end}, [end]
     while stack:
-        for operand in stack.pop().operands:
+        node = stack.pop()
+        for operand in node.operands + node.inner:
             if operand not in seen and origin in operand.origins:
                 seen.add(operand)
                 stack.append(operand)

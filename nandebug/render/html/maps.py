@@ -35,8 +35,8 @@ class Map:
 
 
 def map_of(node: Node) -> Map | None:
-    """None for a clean array or a scalar, and where the graph does not say where the elements lie."""
-    spots = _spots(node) if (node.nans or node.infs) and node.shape and node.size else None
+    """None for a clean array or a single number, and where the graph does not say where the elements lie."""
+    spots = _spots(node) if (node.nans or node.infs) and node.size > 1 else None
     rows, columns = grid_of(node.shape)
     if spots is None or (len(spots.cells), len(spots.axes)) != (rows * columns, len(node.shape)):
         return None
@@ -90,7 +90,8 @@ def _pattern(spots: Spots, shape: tuple[int, ...]) -> tuple[str, str]:
         return "On the diagonal.", "diagonal"
     if len(shape) == 1:
         (axis,) = spots.axes
-        return f"Elements {_indices(axis) or f'here and there from {axis.first[0]} to {axis.last}'}.", ""
+        known = _indices(axis)
+        return f"Elements {known}." if known else f"Between {axis.first[0]} and {axis.last}.", ""
     partial = [number for number, axis in enumerate(spots.axes) if axis.count < shape[number]]
     kinds = {0: "row", len(shape) - 1: "column"}
     if partial and spots.count == math.prod(axis.count for axis in spots.axes):
