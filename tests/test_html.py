@@ -283,6 +283,33 @@ def test_users_text_stays_text(visit):
     assert MARKUP in page.title()
 
 
+def test_the_ranks_of_a_job_share_a_page(visit, tmp_path):
+    (tmp_path / "job").mkdir()
+    for rank, graph in enumerate([nandebug.load(SAMPLES / "healthy_masked_attention.nangraph"), diverging()]):
+        for origin in graph.origins:
+            origin.rank = rank
+        graph.rank, graph.ranks = rank, 3
+        graph.save(tmp_path / "job" / f"rank{rank}.nangraph")
+    page = visit(tmp_path / "job")
+    page.click("#fold")
+    assert "Inf made by exp on rank 1" in page.inner_text(".nd-chain")
+    assert "rank 2 saved no graph" in page.inner_text("main")
+    assert (page.inner_text("#row-0 .tag"), page.inner_text("#row-1 .tag")) == ("rank 1", "rank 0")
+
+
+def test_a_notebook_keeps_its_own_look_and_gets_a_working_tree(browser):
+    graph, page = diverging(), browser.new_page()
+    look = "each => [getComputedStyle(each).font, getComputedStyle(each).margin]"
+    page.set_content("<h1 id=own>Notes</h1>")
+    before = page.locator("#own").evaluate(look)
+    page.set_content(f"<h1 id=own>Notes</h1>{nandebug.check(graph)._repr_html_()}{graph._repr_html_()}")
+    assert page.locator("#own").evaluate(look) == before
+    frame = page.frame_locator("iframe")
+    frame.locator("#search").fill("logits multiply")
+    assert frame.locator("#matches").inner_text() == "1 of 10"
+    page.close()
+
+
 def test_an_empty_graph(visit):
     page = visit(Graph())
     assert (page.inner_text(".nd-badge"), page.inner_text("h1")) == ("Unchecked", "Nothing was recorded")

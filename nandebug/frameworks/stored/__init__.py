@@ -9,7 +9,7 @@ from nandebug.errors import ArrayFileError, UnreadableError
 from nandebug.frameworks.stored import npy, safetensors
 from nandebug.frameworks.stored.tally import Found
 from nandebug.graph import Graph, Result, Site
-from nandebug.graph.pools import DAMAGE
+from nandebug.graph.file import DAMAGE
 
 Reader = Callable[[Path], Iterator[Found]]
 
