@@ -19,6 +19,11 @@ _MIN_SWEEP = 512
 _SWEEP_BYTES = 1 << 25
 
 
+def is_array(value: Any) -> bool:
+    """And not a tracer or an array of random keys."""
+    return type(value) is private.Array
+
+
 def number_type(value: Any) -> type | None:
     """None for a random key, a token and `float0`."""
     dtype = getattr(value, "dtype", None)
@@ -37,8 +42,10 @@ def is_local(array: Any) -> bool:
     return len(array.sharding.device_set) == 1 and array.platform() == "cpu"
 
 
-def spare_copy(value: Any) -> Any:
-    return np.array(value) if type(value) is private.Array and is_local(value) else jnp.copy(value)
+def spares_of(donated: Any) -> dict[int, Any]:
+    """By id, copies of the arrays that a call donates, which are gone by the time that its result turns out bad."""
+    leaves = (leaf for leaf in jax.tree.leaves(donated) if isinstance(leaf, jax.Array) and not leaf.is_deleted())
+    return {id(leaf): np.array(leaf) if is_array(leaf) and is_local(leaf) else jnp.copy(leaf) for leaf in leaves}
 
 
 @jax.jit
@@ -55,7 +62,7 @@ def norms_of(values: Sequence[Any]) -> list[float | None]:
     for position, value in enumerate(values):
         if number_type(value) is None or not is_inexact(value.dtype):
             continue
-        if type(value) is not private.Array or is_local(value):
+        if not is_array(value) or is_local(value):
             norms[position] = scan(np.asarray(value))
         else:
             remote.setdefault(frozenset(value.sharding.device_set), []).append(position)

@@ -19,6 +19,7 @@ class Call:
     spares: dict[int, Any] = field(default_factory=dict)  # by id, copies of the arguments that it donates
     log: Log = field(default_factory=Log)
     seconds: float = 0.0
+    result: Any = None
     outputs: list[Any] = field(default_factory=list)
-    structure: Any = None  # of the pytree that holds them
+    structure: Any = None  # of `result`, whose leaves they are
     norms: list[float | None] = field(default_factory=list)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from nandebug.frameworks.jax import callbacks, lanes, private
-from nandebug.frameworks.jax.arrays import norms_of, spare_copy
+from nandebug.frameworks.jax.arrays import is_array, norms_of, spares_of
 from nandebug.frameworks.jax.calls import Call
 from nandebug.frameworks.jax.observer import JaxObserver
 from nandebug.frameworks.modes import FREE, NESTED, Mode, thread, unrecorded
@@ -93,7 +93,7 @@ def _around(describe: Callable[..., Call | None]) -> Callable[[Function], Functi
 
 
 def _finish(call: Call, result: Any) -> bool:
-    call.outputs, call.structure = jax.tree.flatten(result)
+    call.result, (call.outputs, call.structure) = result, jax.tree.flatten(result)
     try:
         if any(isinstance(each, jax.core.Tracer) for each in call.outputs):
             return False
@@ -113,11 +113,6 @@ def _wait_for(outputs: list[Any]) -> None:
         jax.effects_barrier()  # type: ignore[no-untyped-call]
 
 
-def _spares(donated: Any) -> dict[int, Any]:
-    arrays = (leaf for leaf in jax.tree.leaves(donated) if isinstance(leaf, jax.Array) and not leaf.is_deleted())
-    return {id(array): spare_copy(array) for array in arrays}
-
-
 @_around
 def jitted(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     function, args = args[0], args[1:]
@@ -127,14 +122,14 @@ def jitted(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | 
         getattr(function, "__name__", "jit"), (args, kwargs), partial(private.traced, function, args, kwargs), frame
     )
     if donated := private.donated(function, args, kwargs):
-        call.spares = _spares(donated)
+        call.spares = spares_of(donated)
     return call
 
 
 @_around
 def transformed(frame: Any, args: tuple[Any, ...], params: dict[str, Any]) -> Call:
     donated = [arg for arg, donates in zip(args, params["donated_invars"], strict=True) if donates]
-    return Call(params["name"], args, lambda: (params["jaxpr"], list(args)), frame, _spares(donated))
+    return Call(params["name"], args, lambda: (params["jaxpr"], list(args)), frame, spares_of(donated))
 
 
 @_around
@@ -144,7 +139,7 @@ def ahead_of_time(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     donated = [leaf for leaf, info in zip(leaves, jax.tree.leaves(compiled.args_info), strict=False) if info.donated]
     name, jaxpr = _sources.get(compiled, ("a compiled function", None))
     trace = (lambda: (jaxpr, leaves)) if jaxpr and len(jaxpr.in_avals) == len(leaves) else None
-    return Call(name, given, trace, frame, _spares(donated))
+    return Call(name, given, trace, frame, spares_of(donated))
 
 
 # The name and jaxpr behind each stage of `jit(f).lower(x).compile()`.
@@ -170,7 +165,7 @@ def putting(original: Function) -> Function:
     def describe(frame: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         leaves = jax.tree.leaves(args[0] if args else kwargs.get("x"))
         trace = lambda: (jax.make_jaxpr(lambda *given: given)(*leaves), leaves)  # noqa: E731
-        return Call("device_put", leaves, trace, frame, _spares(leaves) if kwargs.get("donate") else {})
+        return Call("device_put", leaves, trace, frame, spares_of(leaves) if kwargs.get("donate") else {})
 
     return _around(describe)(original)
 
@@ -222,7 +217,7 @@ def closing_over(original: Function) -> Function:
     @functools.wraps(original)
     @hidden
     def hook(trace: Any, aval: Any, constant: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(constant) is private.Array:
+        if is_array(constant):
             _tell(_observers(), JaxObserver.handed_over, constant)
         return original(trace, aval, constant, *args, **kwargs)
 

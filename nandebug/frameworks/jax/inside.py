@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from nandebug.frameworks.jax.arrays import to_host
+from nandebug.frameworks.jax.arrays import is_array, to_host
 from nandebug.frameworks.jax.calls import Call
 from nandebug.frameworks.jax.catalog import op_named
 from nandebug.frameworks.jax.jaxprs import CannotReplay, contents
 from nandebug.frameworks.jax.loops import LOOPS
-from nandebug.frameworks.jax.operands import Operands, is_array
+from nandebug.frameworks.jax.operands import Operands
 from nandebug.frameworks.jax.repeats import Repeats, may_hide
 from nandebug.frameworks.jax.replay import Replay, Value
 from nandebug.frameworks.jax.sites import Scope
@@ -67,7 +67,7 @@ class Inside:
         if len(jaxpr.out_avals) != len(call.outputs):
             raise CannotReplay("it returns types of its own")
         tainted = self._operands.taints(flat)
-        wanted = getattr(recorder, "strict", False) or call.log.showed_bad or (found.own and recorder.keeps_history)
+        wanted = recorder.strict or call.log.showed_bad or (found.own and recorder.keeps_history)
         # Missing values go into `argmax` or a cast, and finite garbage comes out.
         suspect = any(map(may_hide, tainted)) or (any(tainted) and not found.own)
         if not (wanted or suspect or None in call.norms):
@@ -75,7 +75,7 @@ class Inside:
         args = [self._argument(call, leaf, scope, aval) for leaf, aval in zip(flat, jaxpr.in_avals, strict=True)]
         nodes, taints = tuple(each.node for each in args), [each.elements.taint for each in args]
         repeats = self._repeats.setdefault(jaxpr, Repeats()) if found.own else None
-        thorough = getattr(recorder, "strict", False) or recorder.keeps_history
+        thorough = recorder.strict or recorder.keeps_history
         if repeats and not thorough and (known := repeats.expected(taints)) is not None and repeats.fits(call.outputs):
             recorder.count_op(site, nodes)
             outputs = (Elements(to_host(a), a.shape, taint) for a, taint in zip(call.outputs, known, strict=True))
@@ -92,7 +92,7 @@ class Inside:
             LOOPS,
             call.log,
             deadline,
-            getattr(recorder, "strict", False),
+            recorder.strict,
         )
         # The program's own checks must not trip on what it never runs.
         with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"), np.errstate(all="ignore"):

@@ -1,18 +1,17 @@
 """Turning calls of compiled code into nodes. A call whose outputs are finite costs one scan of them."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 
-from nandebug.frameworks.jax.arrays import Arrays, Held, number_type
+from nandebug.frameworks.jax.arrays import Arrays, Held, is_array, number_type
 from nandebug.frameworks.jax.calls import Call
 from nandebug.frameworks.jax.catalog import op_named
 from nandebug.frameworks.jax.inside import Inside
-from nandebug.frameworks.jax.operands import Operands, is_array
+from nandebug.frameworks.jax.operands import Operands
 from nandebug.frameworks.jax.sites import Scope, scope_of_call, transforming_frame
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.graph import Node, Site, ops
@@ -21,6 +20,8 @@ from nandebug.recording import tracer
 from nandebug.recording.builder import Builder
 from nandebug.recording.frames import Role, code_of, point_of
 from nandebug.recording.places import Place, place_of
+
+_MAX_NAMED = 256
 
 
 class JaxObserver:
@@ -42,7 +43,7 @@ class JaxObserver:
         holders = self.operands.holders(jax.tree.leaves(call.given), site, call.spares)
         met_bad = None in call.norms or call.log.showed_bad or any(holder.node.origins for holder in holders)
         found = None
-        if met_bad or recorder.keeps_history or getattr(recorder, "strict", False):
+        if met_bad or recorder.keeps_history or recorder.strict:
             found = self._inside.explain(call, scope, site)
         operands = tuple([holder.node for holder in holders])
         nodes = [each.node for each in found] if found is not None else self._whole(call, op, operands, site)
@@ -50,11 +51,11 @@ class JaxObserver:
         decides = len(nodes) == 1 and op in ops.GARBLES | ops.EQUALITIES and _is_truth(call.outputs[0])
         self._read(op, holders, place, consumes=not decides)
         by_user = code_of(call.frame).role is Role.USER
-        names = _leaf_names(scope.spot.site.target, call.structure) if by_user else ()
+        names = _leaf_names(scope.spot.site.target, call) if by_user else []
         for position, (output, node) in enumerate(zip(call.outputs, nodes, strict=True)):
             assert node is not None
             if names and not node.named_by_user and not (found and node in operands):
-                node.name = names[position]
+                node.name = names[position] or node.name
             if is_array(output):
                 held = self.arrays.find(output) or self.arrays.hold(
                     output, node, found[position].taint if found else None
@@ -153,26 +154,23 @@ def _is_truth(output: Any) -> bool:
     return number_type(output) is np.bool_ and not output.shape
 
 
-@lru_cache(maxsize=1024)
-def _leaf_names(target: str | None, structure: Any) -> tuple[str, ...]:
+_names: dict[object, list[str]] = {}
+
+
+def _leaf_names(target: str | None, call: Call) -> list[str]:
     """`params['w']` and `loss`, for `params, loss = step(...)`."""
-    targets = (target or "").split(",")
-    parts = structure.children() if len(targets) > 1 else [structure]
-    if not all(targets) or len(parts) != len(targets):
-        return ()
-    return tuple(name + path for name, part in zip(targets, parts, strict=True) for path in _paths(part))
-
-
-def _paths(structure: Any) -> list[str]:
-    """Without building the tree, which would run the constructors of the program's own classes."""
-    if structure.node_data() is None:
-        return [""]
-    kind, keys = structure.node_data()
-    children = structure.children()
-    if kind is dict:
-        steps = [f"[{key!r}]" for key in keys]
-    elif len(fields := getattr(kind, "_fields", ())) == len(children):
-        steps = [f".{field}" for field in fields]
-    else:
-        steps = [f"[{number}]" for number in range(len(children))]
-    return [step + rest for step, child in zip(steps, children, strict=True) for rest in _paths(child)]
+    if target is None:
+        return []
+    key = target, call.structure
+    if (names := _names.get(key)) is None:
+        targets = target.split(",")
+        parts = call.result if len(targets) > 1 else [call.result]
+        names = []
+        if isinstance(parts, tuple | list) and len(parts) == len(targets):
+            for name, part in zip(targets, parts, strict=True):
+                paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(part)]
+                names += [name.strip("_") and name + path for path in paths]
+        if len(_names) > _MAX_NAMED:
+            _names.clear()
+        _names[key] = names
+    return names

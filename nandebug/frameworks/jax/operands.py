@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from nandebug.frameworks.jax import private
-from nandebug.frameworks.jax.arrays import Arrays, Held, norms_of, number_type, to_host
+from nandebug.frameworks.jax.arrays import Arrays, Held, is_array, norms_of, number_type, to_host
 from nandebug.frameworks.jax.replay import Value
 from nandebug.frameworks.jax.sites import Scope
 from nandebug.frameworks.numpy.inputs import Holder
@@ -22,15 +21,12 @@ from nandebug.recording import tracer
 from nandebug.recording.blame import Taint, misfits
 from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, elementwise
+from nandebug.recording.frames import user_frames
 from nandebug.recording.places import Place, writes_non_finite
 from nandebug.recording.recorder import allowing
 from nandebug.recording.scan import LAZY_SIZE, kinds_of, scan
 
 _MAX_CONSTANTS = 1000
-
-
-def is_array(value: Any) -> bool:
-    return type(value) is private.Array
 
 
 class Operands:
@@ -87,7 +83,10 @@ class Operands:
         node.nans = node.infs = 0
         self.keep(node, readable, norm)
         if norm is None or self._recorder.keeps_values:
-            node.name = node.name or next((name for name, each in host.inputs.variables() if each is held()), None)
+            # What a traced function closes over is most often a global.
+            outer = next(user_frames(host.inputs.frame), None)
+            variables = [*host.inputs.variables(), *(outer.f_globals.items() if outer else ())]
+            node.name = node.name or next((name for name, each in variables if each is held()), None)
         if norm is None:
             site, source = host.inputs.unseen.place_value(held()) or (node.site, "input")
             node.site = site and replace(site, framework="jax")

@@ -1,7 +1,6 @@
 """Where an equation is blamed: its line, its phase and, for a derivative, the op that it is of."""
 
 import ast
-import dis
 import os
 import re
 from collections.abc import Iterable
@@ -21,7 +20,7 @@ from nandebug.graph import LibraryCall, Site, ops
 from nandebug.graph.node import Phase
 from nandebug.recording import syntax
 from nandebug.recording.frames import CODES, HIDDEN_FILE, MAX_CODES, Role, is_user_file
-from nandebug.recording.places import _instructions, _target, callee_of, site_at
+from nandebug.recording.places import callee_of, instruction_at, site_of
 
 _JAX, _OURS = Path(jax.__file__).parent, Path(__file__).parents[2]
 _JAX_FOLDER = f"{_JAX}{os.sep}"
@@ -203,21 +202,6 @@ def _new_spot(user: Frame | None, libraries: list[Frame], outer: Spot | None, cu
         known = (inner.function, entry, outer.derivative or "" if outer else "") if file.startswith("jax/") else ()
         derivative = next((name for name in ("norm", "std") if name in [each.split("_")[-1] for each in known]), called)
     return Spot(site, user, called, None if custom else derivative, shown)
-
-
-def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
-    instructions, numbers = _instructions(code)
-    return instructions[numbers[offset]]
-
-
-def site_of(code: CodeType, offset: int) -> Site:
-    instructions, numbers = _instructions(code)
-    span = instructions[numbers[offset]].positions or dis.Positions()
-    line, file = span.lineno or 0, code.co_filename
-    site = site_at(file, code.co_name, line, span.col_offset, span.end_col_offset, span.end_lineno or line)
-    site.target = _target(instructions[numbers[offset] + 1 :][:5])
-    site.target = site.target or syntax.unpacked_names(file, line, span.col_offset, span.end_col_offset)
-    return site
 
 
 def _in_package(file: str) -> tuple[str, ...]:
