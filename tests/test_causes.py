@@ -341,9 +341,9 @@ def recorded(folder, setting, statement):
     return recording.graph
 
 
-# Their faults are in the tests of several ranks, of ONNX, of PyTensor and of JAX.
+# Their faults are in the tests of several ranks, of guard, of ONNX, of PyTensor and of JAX.
 JAX_CAUSES = {"not_positive_definite", "singular_matrix", "index_out_of_bounds", "only_when_compiled"}
-ELSEWHERE = {"other_rank", "earlier_gradient", "bad_weight", "outside_support", *JAX_CAUSES}
+ELSEWHERE = {"other_rank", "earlier_gradient", "unreplayed", "bad_weight", "outside_support", *JAX_CAUSES}
 
 
 @pytest.mark.parametrize("fix", [fix for fix in FIXES if fix not in ELSEWHERE])
@@ -388,6 +388,7 @@ def test_more_faults_in_torch(fault, cause, tmp_path):
 def test_the_docs_list_every_cause():
     listed = set(re.findall(r"^\| `(\w+)`", (Path(__file__).parents[1] / "docs/causes.md").read_text(), re.MULTILINE))
     roots = {"underflow", "saturation", "cancellation", "rounding", "constant_column", "lost_epsilon", "other_rank"}
+    roots.add("unreplayed")
     assert listed == {slug for slug, *_ in FAULTS.values()} | roots | JAX_CAUSES
 
 

@@ -51,6 +51,7 @@ WRAPPERS = {
     "vmap": jax.vmap(normalise),
     "vmap_of_jit": jax.vmap(jax.jit(normalise)),
     "value_and_grad": lambda x: jax.value_and_grad(lambda y: normalise(x).sum() + y.sum())(x),
+    "grad_of_jit": lambda x: jax.grad(jax.jit(lambda y: (normalise(x) * y).sum()))(x),
     "jvp": lambda x: jax.jvp(normalise, (x,), (x,))[0],
     "scan": lambda x: lax.scan(lambda total, each: (total + normalise(each), None), 0.0, x)[0],
     "map": partial(lax.map, normalise),
@@ -395,3 +396,51 @@ def test_arrays_on_an_accelerator_are_scanned_there(monkeypatch):
     monkeypatch.setattr(arrays, "is_local", lambda array: False)
     clean(jax.jit(lambda x: (x * 1e30, x.astype(jnp.bfloat16), x.argmax())), X)
     assert source(culprit(watched(WRAPPERS["donated"], jnp.asarray(X)))) == "return x / x"
+
+
+def test_strict_finds_a_nan_that_a_compiled_loop_handles():
+    def step(total, x):
+        return total + jnp.nan_to_num(normalise(x)), None
+
+    run = jax.jit(lambda xs: lax.scan(step, 0.0, xs))
+    clean(run, X)
+    origin = culprit(watched(run, X, strict=True), strict=True)
+    assert (source(origin), origin["step"]) == ("return x / x", 1)
+
+
+def test_optax_is_the_optimizer_phase():
+    optimizer, gradient = optax.adam(0.1), jnp.full(2, 1e30)
+    origin = culprit(watched(jax.jit(optimizer.update), gradient, optimizer.init(gradient)))
+    assert (origin["cause"], origin["phase"]) == ("overflow", "optimizer")
+    assert origin["library"]["file"].startswith("optax/")
+
+
+def test_a_jacobian_has_no_lanes():
+    origin = culprit(watched(jax.jacrev(lambda x: jnp.sqrt(x)), X))
+    assert (origin["cause"], origin["lane"]) == ("singular_derivative", None)
+
+
+@pytest.mark.parametrize("where", [np.where, jnp.where])
+def test_numpy_may_test_what_either_library_then_replaces(where):
+    clean(lambda x: where(np.isnan(y := normalise(x)), 0, y), jnp.asarray(X))
+
+
+def test_the_pytest_plugin(pytester):
+    pytester.makepyfile("""
+        import jax, jax.numpy as jnp, numpy as np
+
+        root = jax.jit(lambda x: jnp.sqrt(x))
+
+        def test_spoiled():
+            assert root(-jnp.ones(2)).shape == (2,)
+
+        def test_expected():
+            assert jnp.isnan(root(-jnp.ones(2))).all()
+            np.testing.assert_array_equal(root(-jnp.ones(2)), [np.nan, np.nan])
+
+        def test_healthy():
+            assert jnp.allclose(root(jnp.ones(2)), 1)
+    """)
+    ran = pytester.runpytest_inprocess("--nandebug", "-rf")
+    ran.assert_outcomes(failed=1, passed=2)
+    ran.stdout.fnmatch_lines(["*NaN made by sqrt at*:3*", "FAILED*test_spoiled*"])

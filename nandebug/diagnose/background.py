@@ -123,7 +123,7 @@ def _factors(node: Node, levels: int) -> Iterator[Node]:
     node = _through_moves(node, _KEEPS_ZERO)
     yield node
     if levels and node.op in ops.PRODUCTS | ops.CONTRACTIONS | {"divide"}:
-        for factor in _variables(node)[: 1 if node.op == "divide" else None]:
+        for factor in _variables(node)[: 1 if node.op == "divide" else 8]:
             yield from _factors(factor, levels - 1)
 
 

@@ -87,6 +87,7 @@ def _brought_in(origin: Origin) -> Cause:
 
 def _called(expression: str) -> str | None:
     """The last function that it calls, arguments aside."""
+    expression = expression[:500]  # a line may be megabytes of data
     while (shorter := re.sub(r"\([^()]*\)", "!", expression)) != expression:
         expression = shorter
     return next(reversed(re.findall(r"(\w+)[!(]", expression)), None)

@@ -78,6 +78,8 @@ FIXES = {
     "poisoned_statistics": "keep the bad batch out, and call reset_running_stats() or load an earlier checkpoint. "
     f"{_CHANGES} only by leaving that batch out.",
     "lost_epsilon": f"compute this part in a wider type, or take the guard from finfo(dtype).eps. {_SAME}",
+    "unreplayed": "run this step under nandebug.watch() to see the op. Whether the maths changes depends on what it "
+    "finds.",
     "bad_weight": "export the model again from weights that are finite. If it was converted to float16, keep the "
     f"weights above 65,504 in float32. {_SAME}",
     "outside_support": "check the observed data and the starting point against the distribution's support, or choose "
@@ -125,6 +127,7 @@ _JAX = {
     "scipy.special.": "jax.scipy.special.",
     "x[~np.isnan(x)]": "jnp.where(jnp.isnan(x), 0, x)",
     "`x.mean(axis=0) if len(x) else previous`": "total / jnp.maximum(count, 1)",
+    "turn off centered=True": "pass centered=False",
     "np.": "jnp.",
 }
 _PYTENSOR = {

@@ -3,6 +3,7 @@
 import re
 
 from nandebug.diagnose.cause import Cause, at, expression, from_inf, has, word
+from nandebug.diagnose.unreplayed import likely_cause
 from nandebug.graph import Node, Origin, ops
 
 _FAMILIAR = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "to_copy": "a cast", "mul": "*", "div": "/"}
@@ -40,6 +41,8 @@ def derivative_of(origin: Origin) -> str | None:
 
 def training_cause(origin: Origin) -> Cause | None:
     node, site = origin.node, origin.node.site
+    if "unreplayed" in origin.marks:
+        return likely_cause(origin)
     if site is None:
         return None
     if site.phase == "backward":

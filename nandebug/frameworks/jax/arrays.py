@@ -76,13 +76,24 @@ def norms_of(values: Sequence[Any]) -> list[float | None]:
 class Held(weakref.ref[Any]):
     """One of the program's arrays. They never change, so each has one node for life."""
 
-    __slots__ = ("node", "taint")
+    __slots__ = ("lent", "node", "taint")
     root = None
     # A weak reference compares and hashes as its referent does.
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     node: Node
     taint: Taint | None
+    lent: "Lent | None"
+
+
+class Lent:
+    """The NumPy array that one was last turned into. For the ledger, to read either of them is to read both."""
+
+    def __init__(self, source: Held, root: Any) -> None:
+        self.root, self.node, self._source = root, root.node, weakref.ref(source())
+
+    def __call__(self) -> Any:
+        return self._source() if (array := self.root()) is None else array
 
 
 class Arrays:
@@ -99,7 +110,7 @@ class Arrays:
 
     def hold(self, value: Any, node: Node, taint: Taint | None = None) -> Held:
         held = self._held[id(value)] = Held(value)
-        held.node, held.taint = node, taint
+        held.node, held.taint, held.lent = node, taint, None
         self._label_bytes += taint.labels.nbytes if taint else 0
         if len(self._held) > self._limit or self._label_bytes > _SWEEP_BYTES:
             self._held = {key: each for key, each in self._held.items() if each() is not None}

@@ -13,7 +13,7 @@ from nandebug.recording.scan import scan
 MAX_BYTES = 1 << 28
 _SEARCHED = 64
 
-running: list["Log"] = []  # callbacks come on JAX's own threads, so each tells every call that is under way
+running: set["Log"] = set()  # callbacks come on JAX's own threads, so each tells every call that is under way
 
 
 class Log:

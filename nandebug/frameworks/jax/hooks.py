@@ -48,6 +48,17 @@ def _tell(observers: list[JaxObserver], event: Function, *args: Any) -> None:
 
 
 @hidden
+def _unlocked(observers: list[JaxObserver], step: Function, *args: Any) -> Any:
+    """As `_tell`, for work that serves them all and may wait for another thread."""
+    try:
+        return unrecorded(step, *args)
+    except Exception as error:
+        for observer in observers:
+            observer.host.fault(error)
+        return None
+
+
+@hidden
 def _in_mode(mode: Mode, in_call: bool, function: Function, args: Any, kwargs: Any) -> Any:
     before = thread.mode, _here.in_call
     try:
@@ -65,19 +76,19 @@ def _around(describe: Callable[..., Call | None]) -> Callable[[Function], Functi
         @hidden
         def hook(*args: Any, **kwargs: Any) -> Any:
             observers = _observers() if private.is_evaluating() else None
-            call = unrecorded(describe, sys._getframe(1), args, kwargs) if observers else None
+            call = _unlocked(observers, describe, sys._getframe(1), args, kwargs) if observers else None
             try:
                 if call is None or observers is None:
                     return original(*args, **kwargs)
                 try:
-                    callbacks.running.append(call.log)
+                    callbacks.running.add(call.log)
                     start = perf_counter()
                     result = _in_mode(NESTED, True, original, args, kwargs)
                     # With no lock held, since a callback on another thread may need it before the result is ready.
-                    finished = unrecorded(_finish, call, result)
+                    finished = _unlocked(observers, _finish, call, result)
                     call.seconds = perf_counter() - start
                 finally:
-                    callbacks.running[:] = [log for log in callbacks.running if log is not call.log]
+                    callbacks.running.discard(call.log)
             except BaseException as error:
                 hide_our_frames(error, 2 if call else 1)
                 if call and observers and isinstance(error, Exception):
@@ -229,8 +240,9 @@ def batching(original: Function) -> Function:
     @hidden
     def hook(trace: Any, primitive: Any, operands: Any, params: Any, /) -> Any:
         result = original(trace, primitive, operands, params)
-        if thread.mode is FREE:
-            lanes.note([*operands, *(result if primitive.multiple_results else [result])], sys._getframe(1))
+        if observers := _observers():
+            values = [*operands, *(result if primitive.multiple_results else [result])]
+            _unlocked(observers, lanes.note, values, sys._getframe(1))
         return result
 
     return hook

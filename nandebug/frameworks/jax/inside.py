@@ -131,7 +131,8 @@ class Inside:
         alike = [each.elements for each in values if may_hide(each.elements.taint)]
         given = [found] if found.taint or not kinds.any() else [found, *alike]
         follow = partial(opaque, [each for each in given if kinds.any()], real.ndim)
-        output = builder.op(op_named(call.name), given, np.array(real), site, follow, output=position + 1)
+        # As a later output, since the call has been counted.
+        output = builder.op(op_named(call.name), given, np.array(real), site, follow, output=1)
         assert output.node is not None
         output.node.output = position if len(values) > 1 else None
         for origin in builder.made:

@@ -57,9 +57,10 @@ class Companion(JaxObserver):
 @functools.cache
 def _type_hooks() -> list[tuple[type, dict[str, Any]]]:
     ways_out = {name: hooks.telling(JaxObserver.left, how) for how, names in _LEAVING.items() for name in names.split()}
+    ways_out |= {"__array__": hooks.telling(JaxObserver.to_numpy), "__dlpack__": hooks.telling(JaxObserver.handed_over)}
     planned: dict[type, dict[str, Any]] = {
         private.JitFunction: {"__call__": hooks.jitted},
-        private.Array: ways_out | {"__array__": hooks.telling(JaxObserver.to_numpy)},
+        private.Array: ways_out,
         jax.stages.Traced: {"lower": hooks.staging},
         jax.stages.Lowered: {"compile": hooks.staging},
         jax.stages.Compiled: {"__call__": hooks.ahead_of_time},

@@ -17,12 +17,19 @@ def note(values: Iterable[Any], frame: FrameType) -> None:
     """These are the operands and outputs of one mapped op."""
     user = users_frame(private.frames_of(private.current_source()))
     user = user or next(((each.f_code, each.f_lasti) for each in user_frames(frame)), None)
-    if user is None:
+    if user is None or _in_jacobian(frame):
         return
     if len(_axes) > MAX_CODES:
         _axes.clear()
     for shape, axis in filter(None, map(private.batch_axis, values)):
         _axes.setdefault((id(user[0]), user[1], shape), (user[0], set()))[1].add(axis)
+
+
+def _in_jacobian(frame: FrameType | None) -> bool:
+    """`jacfwd` and `jacrev` map over a basis, which is no batch of the user's."""
+    while frame is not None and frame.f_code.co_name != private.JACOBIAN:
+        frame = frame.f_back
+    return frame is not None
 
 
 def lane_of(origin: Origin, scope: Scope) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nandebug.frameworks.jax.arrays import Arrays, Held, is_array, number_type
+from nandebug.frameworks.jax.arrays import Arrays, Held, Lent, is_array, number_type
 from nandebug.frameworks.jax.calls import Call
 from nandebug.frameworks.jax.catalog import op_named
 from nandebug.frameworks.jax.inside import Inside
@@ -93,6 +93,8 @@ class JaxObserver:
     def _read(self, op: str, holders: list[Any], place: Place, consumes: bool = True) -> None:
         if tainted := [holder for holder in holders if holder.node.origins]:
             self.host.ledger.read(op, tainted, place, self.host.inputs.frame, consumes=consumes)
+            if consumes and op not in ops.TESTS | ops.EQUALITIES:
+                self.host.ledger.consume([each.lent for each in tainted if isinstance(each, Held) and each.lent])
 
     def _look_at(self, array: Any, place: Place) -> Held:
         held = self.arrays.find(array) or self.operands.meet(array, place.site)
@@ -117,15 +119,18 @@ class JaxObserver:
             return
         held = self._look_at(array, place)
         self._read("array", [held], place)
-        self.operands.hand_to_numpy("numpy", held.node, result, held.taint, place, unread=True)
+        self.operands.hand_to_numpy("numpy", held.node, result, held.taint, place)
+        if (entry := self.host.memory.find(result)) and entry.root is None and entry.node.origins:
+            held.lent = Lent(held, entry)
+            self.host.ledger.made(held.lent, place, frame)
 
     def from_numpy(self, given: Any, result: Any, frame: FrameType) -> None:
         """JAX gave a NumPy value or a Python float its own type."""
         if place := self._arrive(frame):
             self._read("array", self.operands.converted(given, result, place), place)
 
-    def handed_over(self, array: Any) -> None:
-        """To a function that closes over it, or to code that we cannot see."""
+    def handed_over(self, array: Any, *_: Any) -> None:
+        """To a function that closes over it, or to another library."""
         if held := self.arrays.find(array):
             self.host.ledger.consume([held])
 
@@ -138,12 +143,12 @@ class JaxObserver:
     # What the ledger asks of a framework.
 
     def owns(self, holder: Any) -> bool:
-        return isinstance(holder, Held)
+        return isinstance(holder, Held | Lent)
 
-    def rescan(self, holder: Held, frame: FrameType | None) -> Node:
+    def rescan(self, holder: Held | Lent, frame: FrameType | None) -> Node:
         return holder.node
 
-    def overlap(self, first: Held, second: Held) -> bool:
+    def overlap(self, first: Held | Lent, second: Held | Lent) -> bool:
         return first is second
 
     def holders_among(self, objects: Iterable[Any]) -> list[Held]:

@@ -113,17 +113,15 @@ class Operands:
             elements = self._narrowed(inputs.examine(holder, given), array, _as_cast(place.site))
         assert elements.node is not None
         if isinstance(result, np.ndarray):
-            self.hand_to_numpy("astype", elements.node, result, elements.taint, place, unread=False)
+            self.hand_to_numpy("astype", elements.node, result, elements.taint, place)
         elif elements.taint:
             self._host.memory.hold(result, elements.node, elements.taint.only)
         return [holder]
 
-    def hand_to_numpy(
-        self, op: str, source: Node, array: Array, taint: Taint | None, place: Place, *, unread: bool
-    ) -> None:
+    def hand_to_numpy(self, op: str, source: Node, array: Array, taint: Taint | None, place: Place) -> None:
         host = self._host
         if taint or (array.dtype != source.dtype and scan(plain(array)) is None):
-            host.bring_in(op, source, array, taint, place, unread=unread)
+            host.bring_in(op, source, array, taint, place, unread=False)
         elif not host.memory.find(array):
             node, entry = host.inputs.node(op, (source,), array, place.site), host.memory.entry_for(array)
             node.norm = source.norm

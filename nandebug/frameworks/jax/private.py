@@ -42,6 +42,7 @@ BATCHED_OP = batching.BatchTrace, "process_primitive"
 # The transpose of this primitive calls the backward function of a `custom_vjp`.
 TRANSPOSES: dict[Any, Any] = ad.primitive_transposes
 CUSTOM_VJP = ad.custom_lin_p
+JACOBIAN = "jacfun"  # the name of the function that computes one
 DEBUG_EFFECTS = frozenset([debugging.debug_effect, debugging.ordered_debug_effect])
 
 # So that JAX's own messages and tracebacks never take a hook for the user's code.
