@@ -1,5 +1,7 @@
 """The same faults and healthy idioms on every framework give the same op, cause, position and verdict."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from adapters import ADAPTERS, GRADIENTS
@@ -147,3 +149,18 @@ def test_a_derivative_is_blamed_on_its_forward_line(framework, formula, value, e
     origin = finding["nan"] or finding["inf"]
     assert (origin["derivative"]["of"], origin["cause"], origin["index"]) == expected
     assert (origin["phase"], origin["line"]) == ("backward", formula.__code__.co_firstlineno)
+
+
+def test_the_samples_open_where_no_framework_is_installed(python):
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "jax", "onnx", "onnxruntime", "pytensor", "scipy"]))
+import nandebug
+for graph in map(nandebug.load, sys.argv[1:]):
+    nandebug.debugprint(graph, file=sys.stderr, print_test_value=True)
+    print(nandebug.check(graph).findings[0].chain[0].node.site.framework)
+"""
+    frameworks = ["jax", "onnx", "pytensor", "torch"]
+    samples = [min((Path(__file__).parents[1] / "sample_graphs").glob(f"{name}_*.nangraph")) for name in frameworks]
+    ran = python("-c", program, *samples)
+    assert ran.out.split() == frameworks, ran.err

@@ -177,6 +177,19 @@ def test_external_data_that_is_missing_is_named(check, tmp_path):
     assert "weights.bin" in ran.err
 
 
+def test_a_download_caches_links_are_followed_and_no_others(command, tmp_path):
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    model = model_of(LOOKUP, table=floats([1, 2], [3, np.nan]))
+    onnx.save(model, "blobs/1", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    (tmp_path / "snapshot/m.onnx").symlink_to("../blobs/1")
+    for target, status in (("blobs/2", 1), ("elsewhere", 2)):
+        (tmp_path / target).write_bytes(floats([1, 2], [3, np.nan]).tobytes())
+        (tmp_path / "snapshot/weights.bin").unlink(missing_ok=True)
+        (tmp_path / "snapshot/weights.bin").symlink_to(f"../{target}")
+        assert command("snapshot/m.onnx").status == status
+
+
 def test_external_weights_are_held_one_at_a_time(command):
     layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(20))
     weights = {f"w{n}": np.eye(512, dtype=np.float32) for n in range(20)}
@@ -208,6 +221,11 @@ def test_an_index_made_from_a_nan_is_blamed_when_it_stops_the_model(check):
     ran = check(text, x=floats(-1))
     assert (ran.status, ran.origin["cause"]) == (1, "sqrt_of_negative")
     assert "node 2 cannot run" in ran.report["unchecked"][0]
+
+
+def test_a_nan_is_not_blamed_for_a_node_that_fails_for_another_reason(check):
+    ran = check("(float[1] x) => (float[1] y) { y = local.Mine(x) }", x=floats(np.nan))
+    assert (ran.status, "node 0 cannot run" in ran.err) == (2, True)
 
 
 def test_local_functions_are_looked_into(check):
@@ -245,6 +263,8 @@ SCAN = """(float[2] s, float[2, 3] xs) => (float[2] y, float[2, 3] all) {
         scan_output_axes = [-1], scan_output_directions = [1],
         body = b (float[2] total, float[2] x) => (float[2] next, float[2] row) {
             next = Add(total, x) row = Log(x) }> }"""
+RESIZE = """(float[1, 2] x, int64[2] sizes) => (float[2, 4] y) {
+    scales = Constant <value = float[0] {}> () y = Resize(x, "", scales, sizes) }"""
 LISTS = """(float[3] x) => (float[3] y, int64 n, float[1] z, seq(float[1]) all) {
     parts = SplitToSequence(x) zero = Constant <value_int = 0> ()
     logs = SequenceMap (parts) <body = b (float[1] v) => (float[1] w) { w = Log(v) }>
@@ -259,6 +279,7 @@ LISTS = """(float[3] x) => (float[3] y, int64 n, float[1] z, seq(float[1]) all) 
         (LOOP, {"n": np.array(0), "x": floats(9, 9), "floor": np.array(0, np.float32)}, "clean"),
         (LOOP, {"n": np.array(50), "x": floats(90, 80), "floor": np.array(60, np.float32)}, "clean"),
         (SCAN, {"s": floats(1, 2), "xs": floats([1, 2, 3], [-4, 5, 6])}, 2),
+        (RESIZE, {"x": floats([1, 2]), "sizes": np.array([2, 4])}, "clean"),
         (LISTS, {"x": floats(-1, 2, 3)}, "clean"),
         (LISTS, {"x": floats(1, 2, -3)}, None),
     ],
@@ -275,6 +296,29 @@ def test_a_loop_that_never_ends_is_refused(check, monkeypatch):
     monkeypatch.setattr(control, "MAX_PASSES", 5)
     ran = check(LOOP.replace("(n, go", '("", go'), n=np.array(0), x=floats(0, 0), floor=np.float32(-1))
     assert (ran.status, "had not ended after 5 passes" in ran.err) == (2, True)
+
+
+def test_a_loop_that_a_nan_keeps_going_blames_it(check, monkeypatch):
+    monkeypatch.setattr(control, "MAX_BLIND_PASSES", 5)
+    until_small = LOOP.replace("more = Greater(high, floor)", "done = Less(high, floor) more = Not(done)")
+    ran = check(until_small, n=np.array(1 << 62), x=floats(2, 2), floor=np.float32(-9))
+    assert (ran.origin["function"], "had not ended after 5 passes" in ran.err) == ("outflow", True)
+
+
+def test_a_kernel_that_clamps_a_nan_has_not_handled_it(check):
+    text = """(float[2, 1, 1] x, int32[1] length) => (float[2, 1, 1, 1] y) {
+        r = Sqrt(x) y = LSTM <hidden_size = 1> (r, w, w, "", length) }"""
+    model, x = model_of(text, w=np.ones((1, 4, 1), np.float32)), floats([[1]], [[-1]])
+    assert check(model, x=x, length=np.array([2], np.int32)).origin["cause"] == "sqrt_of_negative"
+    assert check(model, x=x, length=np.array([1], np.int32)).status == 0
+
+
+def test_a_seeded_mask_hides_something_and_keeps_something(command):
+    onnx.save(model_of("(bool[N, T] mask) => (bool y) { y = Not(mask) }"), "m.onnx")
+    command("m.onnx", "--save", "g.nangraph")
+    mask = nandebug.load("g.nangraph")["mask"].value
+    assert mask.any(axis=1).all()
+    assert not mask.all(axis=1).any()
 
 
 def test_a_classifiers_dictionaries_are_results(check):

@@ -1,3 +1,4 @@
+import runpy
 import sys
 
 import numpy as np
@@ -168,6 +169,18 @@ def test_a_failed_check_is_said_and_passed_over():
     assert (verdict(graph), "'x > 0'" in graph.unchecked[0]) == ("unchecked", True)
 
 
+def test_a_value_outside_a_librarys_support_is_placed_and_named(tmp_path):
+    library = tmp_path / "site-packages/pymc/logp.py"
+    library.parent.mkdir(parents=True)
+    library.write_text("import pytensor.tensor as pt\nlogp = lambda v: pt.switch(v >= 0, -v, -float('inf'))\n")
+    term = runpy.run_path(str(library))["logp"](x)
+    term.name = "y_logprob"
+    (finding,) = findings(from_pytensor(term.sum(), {x: [1.0, 2.0, -3.0]}))
+    origin = finding["inf"]
+    assert (origin["index"], origin["module"], origin["library"]["file"]) == ([2], "y_logprob", "pymc/logp.py")
+    assert (source(origin).startswith("term = "), "support" in finding["help"]) == (True, True)
+
+
 def test_an_op_that_refuses_a_nan_blames_it():
     origin = culprit(from_pytensor(x[pt.sqrt(x).astype("int64")], {x: [-1.0]}))
     assert origin["cause"] == "sqrt_of_negative"
@@ -188,6 +201,11 @@ def test_nothing_of_the_users_is_changed():
     assert (graph["x"].value, state.get_value().tolist()) == ([900], [1, 1])
     assert generator.get_value().random() == np.random.default_rng(0).random()
     assert pytensor.dprint(total, file="str") == before
+
+
+def test_a_sum_may_have_more_terms_than_a_ufunc_takes():
+    total = pt.add(*[x] * 40, pt.log(x))
+    assert culprit(from_pytensor(total, {x: [-1.0]}))["op"] == "log"
 
 
 def test_a_deep_graph_needs_no_recursion():

@@ -93,7 +93,7 @@ class Watcher:
         from nandebug.recording.frames import claim_for_user
 
         claim_for_user(self._own_code)
-        self._session = Session(keep_values=self._keep_values, scope="program")
+        self._session = Session(keep_values=self._keep_values, scope="program", strict=self._strict)
         self._session.listen(self._hear)
         try:
             self._session.start()

@@ -1,5 +1,6 @@
 """A whole graph of another framework's, evaluated op by op: its values that are no arrays, and its loops."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +17,10 @@ from nandebug.recording.blame import Taint, earliest_of_each
 from nandebug.recording.builder import Builder, note_unselected
 from nandebug.recording.flow import Elements, Flow
 from nandebug.recording.recorder import Recorder
-from nandebug.recording.scan import scan
+from nandebug.recording.scan import is_inexact, scan
 
 Follow = Callable[[int, int], Flow | None]  # from an output's position and its number of axes
+_ABOUT_VALUES = re.compile(r"\b(nans?|infs?|finite)\b", re.IGNORECASE)
 
 
 def boxed(value: Any) -> Array:
@@ -96,8 +98,9 @@ class Stopped(Exception):
     @property
     def blamed(self) -> list[Node]:
         """An op that refuses a NaN, or an index that was made from one, is often how the NaN first shows."""
-        nodes = map(node_of, self._operands)
-        return [node for node in nodes if node.number_type and any(each.source != "constant" for each in node.origins)]
+        refused = _ABOUT_VALUES.search(str(self)) is not None
+        nodes = [node_of(each) for each in self._operands if each.taint]
+        return [node for node in nodes if refused or not is_inexact(node.dtype)]
 
 
 class _Log(Recorder):

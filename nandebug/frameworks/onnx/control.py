@@ -12,10 +12,11 @@ from nandebug.frameworks.onnx.flows import Call
 from nandebug.frameworks.onnx.kernels import NodeFailed
 from nandebug.graph import Site
 from nandebug.recording import flow
-from nandebug.recording.evaluation import Evaluation, Loop, Stack, boxed, unboxed
+from nandebug.recording.evaluation import Evaluation, Loop, Stack, Stopped, boxed, unboxed
 from nandebug.recording.flow import Elements
 
 MAX_PASSES = 100_000
+MAX_BLIND_PASSES = 1000  # once the condition rests on a NaN
 
 
 @dataclass
@@ -72,8 +73,10 @@ def _loop(step: Step) -> list[Elements]:
     for number in range(limit.values.item()) if limit else count():
         if not condition.values.item():
             break
-        if number == MAX_PASSES:
-            raise NodeFailed(f"it had not ended after {MAX_PASSES:,} passes")
+        # A test for convergence is never met by a NaN.
+        if number >= (MAX_BLIND_PASSES if condition.taint else MAX_PASSES):
+            message = f"{step.site.function} had not ended after {number:,} passes"
+            raise Stopped(step.site, [condition], message)
         with loop.passing(number) as outputs:
             counter = evaluation.input(np.array(number, np.int64), step.site, body.input[0].name)
             outputs += step.run_graph(body, [counter, *step.carried([condition, *state], body.input[1:])])

@@ -11,8 +11,10 @@ from nandebug.frameworks.numpy.flows import Arguments, einsum
 from nandebug.frameworks.onnx.kernels import Kernels
 from nandebug.graph.ops import names
 from nandebug.recording import flow
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, relabel
 from nandebug.recording.evaluation import selected, steered
 from nandebug.recording.flow import Elements, Flow, Term, trailing
+from nandebug.recording.scan import NAN, is_inexact
 
 
 @dataclass
@@ -26,10 +28,26 @@ class Call:
         found = [onnx.helper.get_attribute_value(each) for each in self.node.attribute if each.name == name]
         return found[0] if found else default
 
-    def follow(self, output: int, ndim: int) -> Flow | None:
+    def follow(self, outputs: list[Any], output: int, ndim: int) -> Flow | None:
         op_type = self.node.op_type
         family = _FAMILIES.get(op_type, _reduction if op_type.startswith("Reduce") else None)
-        return family(self, output, ndim) if family else None
+        made = family(self, output, ndim) if family else None
+        computes = family in (_elementwise, _reduction, _along, _by_channel, _recurrent, _quantising_product)
+        if made and computes and op_type not in _MAY_DROP_NAN and _is_free_of_nan(outputs[output]):
+            made.terms += [_garbled(term, term.operand.taint) for term in made.terms if term.operand.taint]
+        return made
+
+
+def _is_free_of_nan(array: Any) -> bool:
+    return is_inexact(array.dtype) and not np.isnan(array).any()
+
+
+def _garbled(term: Term, taint: Taint) -> Term:
+    """Some CPU kernels, such as LSTM's, clamp a NaN to a number. That handles nothing, and a GPU would keep the NaN."""
+    blames = dict(taint.blames)
+    labels = relabel(np.asarray(taint.labels * (taint.labels & KIND_BITS == NAN)), blames, GARBAGE)
+    garbage = Elements(term.operand.values, term.operand.shape, Taint(labels, blames).trimmed(), destroyed=True)
+    return Term(garbage, term.axes, term.gate)
 
 
 def _elementwise(call: Call, output: int, ndim: int) -> Flow:
@@ -137,6 +155,24 @@ def _convolution(call: Call, output: int, ndim: int) -> Flow:
     return Flow(terms, range(ndim))
 
 
+def _recurrent(call: Call, output: int, ndim: int) -> Flow | None:
+    """Samples are told apart, and the steps past a sample's length are not read."""
+    if call.setting("layout"):
+        return None
+    given = dict(zip((n for n, name in enumerate(call.node.input) if name), call.operands, strict=True))
+    data, lengths = given.pop(0), given.pop(4, None)
+    gate = (np.arange(data.shape[0])[:, None] < lengths.values)[..., None] if lengths else None
+    others = [Term(each, "dbh") if position in (5, 6) else flow.whole(each) for position, each in given.items()]
+    return Flow([Term(data, "tbk", gate), *others], [*_free(ndim - 2), "b", None])
+
+
+def _quantising_product(call: Call, output: int, ndim: int) -> Flow:
+    """One scale is taken from all of the first operand."""
+    return Flow([flow.whole(each) for each in call.operands], trailing(ndim))
+
+
+# These take just some of the elements, in a pattern that their flow does not know.
+_MAY_DROP_NAN = names("Resize Upsample")
 _HOLD_ELEMENTS = dict.fromkeys(names("Pad Scatter ScatterElements ScatterND"), (0, 2))
 _MEMBERS: dict[Callable[[Call, int, int], Flow | None], str] = {
     _elementwise: """Abs Acos Acosh Add And Asin Asinh Atan Atanh BiasGelu BitShift BitwiseAnd BitwiseNot BitwiseOr
@@ -161,5 +197,7 @@ _MEMBERS: dict[Callable[[Call, int, int], Flow | None], str] = {
     _by_channel: """AveragePool MaxPool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool Resize Upsample
         BatchNormalization InstanceNormalization""",
     _convolution: "Conv",
+    _recurrent: "LSTM GRU RNN DynamicQuantizeLSTM",
+    _quantising_product: "DynamicQuantizeMatMul",
 }
 _FAMILIES = {op_type: family for family, members in _MEMBERS.items() for op_type in names(members)}

@@ -96,7 +96,7 @@ def _fits(array: Array, wanted: Wanted) -> bool:
 
 
 def seeded(wanted: list[Wanted]) -> dict[str, Array]:
-    """Floats that log, sqrt and a probability all accept, and ones, which suit indices, lengths and masks alike."""
+    """Floats that log, sqrt and a probability all accept, and ones, which suit indices, lengths and integer masks."""
     generator, sizes = np.random.default_rng(SEED), dict[str, int]()
     values = {}
     for each in (each for each in wanted if not each.optional):
@@ -107,6 +107,8 @@ def seeded(wanted: list[Wanted]) -> dict[str, Array]:
         if np.prod(shape, dtype=object) > MAX_SEEDED_ELEMENTS:
             raise ModelError(f"{each} is too large to make up: give it with --inputs")
         made = generator.uniform(0.1, 0.9, shape) if limits(each.dtype) else np.ones(shape, np.int8)
+        if each.dtype.kind == "b":  # a mask may say what to keep or what to hide, and must not hide everything
+            made.flat[1::2] = 0
         values[each.name] = (made.astype(str) if each.dtype.kind == "O" else made).astype(each.dtype)
     return values
 

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ def _short(names: Any) -> str:
 
 class Interpreter:
     def __init__(self, model: onnx.ModelProto, path: Path, evaluation: Evaluation) -> None:
-        self._file, self._folder = str(path), str(path.absolute().parent)
+        self._file, self._path = str(path), path
         self._evaluation = evaluation
         self._kernels = Kernels(model)
         self._opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
@@ -105,7 +106,7 @@ class Interpreter:
 
     def _initializer(self, name: str, tensor: weights.Stored) -> Elements:
         try:
-            array = weights.array_of(tensor, self._folder)
+            array = weights.array_of(tensor, self._path)
         except (ValueError, TypeError, LookupError, onnx.checker.ValidationError) as error:
             raise ModelError(f"{self._file}: its initializer `{name}` cannot be read: {error}") from error
         source = weights.source_of_initializer(array)
@@ -113,7 +114,7 @@ class Interpreter:
 
     def _constant(self, node: onnx.NodeProto, site: Site) -> Elements:
         try:
-            array = weights.constant_of(node, self._folder)
+            array = weights.constant_of(node, self._path)
         except (ValueError, TypeError, LookupError, onnx.checker.ValidationError) as error:
             raise Stopped(site, [], f"{site.function} cannot be read: {error}") from error
         return self._evaluation.input(array, site, node.output[0], source_of_literal(array))
@@ -140,4 +141,4 @@ class Interpreter:
             filled = self._evaluation.op("full", operands, outputs[0], site, source="constant")
             node_of(filled).name = names[0]
             return [filled]
-        return self._evaluation.computed(op, operands, outputs, site, call.follow, names)
+        return self._evaluation.computed(op, operands, outputs, site, partial(call.follow, outputs), names)

@@ -32,8 +32,10 @@ def session(model: bytes | str, *, optimised: bool) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _type_of(value: Array) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+def _type_of(value: Array, ranked: bool) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim if ranked else None
+    )
 
 
 class Kernels:
@@ -53,7 +55,9 @@ class Kernels:
         )
         alone.attribute.extend(node.attribute)
         feeds = dict(zip(filter(None, alone.input), values, strict=True))
-        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in feeds.items()]
+        # With ranks and no sizes, onnx's shape inference refuses a valid Resize. With neither, a LinearAttention.
+        ranked = node.op_type == "LinearAttention"
+        inputs = [helper.make_value_info(name, _type_of(value, ranked)) for name, value in feeds.items()]
         outputs = [helper.make_empty_tensor_value_info(name) for name in alone.output if name]
         graph = helper.make_graph([alone], "node", inputs, outputs)
         key = graph.SerializeToString()

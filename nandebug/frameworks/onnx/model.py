@@ -8,7 +8,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from nandebug.frameworks.onnx import ModelError, inputs, kernels
+from nandebug.frameworks.onnx import ModelError, inputs, kernels, weights
 from nandebug.frameworks.onnx.interpreter import Interpreter
 from nandebug.graph import Graph
 from nandebug.graph.values import Array
@@ -16,6 +16,7 @@ from nandebug.recording.evaluation import Evaluation, Stopped, node_of, unboxed
 from nandebug.recording.flow import Elements
 from nandebug.recording.scan import scan
 
+MAX_WHOLE_BYTES = 1 << 30
 _ROUNDED = (
     "your own runtime. float16 was rounded after each node, as on a GPU; onnxruntime's CPU provider keeps float32 "
     "between nodes, and may not show this"
@@ -45,8 +46,13 @@ def graph_of_model(path: Path, inputs_file: Path | None, keep_values: bool) -> G
     if any((origin.inf or origin).node.number_type is np.float16 for origin in made):
         unchecked[_ROUNDED] = False
     names = [each.name for each in model.graph.output]
+    size = sum(map(weights.size_of, model.graph.initializer))
     del model, interpreter  # with their weights, before onnxruntime reads them again
-    if not any(node_of(each).origins for each in results) and (bad := _spoiled_when_optimised(path, given, names)):
+    if any(node_of(each).origins for each in results):
+        return evaluation.graph()
+    if size > MAX_WHOLE_BYTES:
+        unchecked["the model as onnxruntime optimises it, which would hold all its weights in memory at once"] = False
+    elif bad := _spoiled_when_optimised(path, given, names):
         unchecked[
             f"what makes a NaN or Inf in {bad} when onnxruntime optimises the model, as it does by default. "
             "Node by node there is none. Have it save the model to optimized_model_filepath, and run that"

@@ -47,7 +47,13 @@ def graph_of_expression(outputs: Any, test_values: Mapping[Any, Any], rewrites: 
                 raise
             written = None  # some ops only stand for what rewriting will put in their place
         plan.rewrite()
-        compiled = _evaluated(plan, given, rewritten=True)
+        try:
+            compiled = _evaluated(plan, given, rewritten=True)
+        except ValueError as error:
+            if written is None:
+                raise
+            written.unchecked.append(f"the graph as the compiler rewrites it, in which {error}")
+            return written
     if written is None:
         return compiled
     if _tells_the_same(written, compiled):

@@ -1,6 +1,7 @@
 """The line that made each variable, from the stack that PyTensor notes in `tag.trace`, and its name on that line."""
 
 import ast
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from pytensor.graph.basic import Constant
 
 from nandebug.frameworks.pytensor.catalog import class_name, op_name
-from nandebug.graph import LibraryCall, Site
+from nandebug.graph import LibraryCall, Site, ops
 from nandebug.recording import syntax
 from nandebug.recording.frames import is_user_file
 from nandebug.recording.places import site_at
@@ -45,7 +46,7 @@ def site_of(variable: Any) -> Site | None:
     frames = _frames(variable)
     users = [number for number, frame in enumerate(frames) if is_user_file(frame[0])]
     libraries = [frame for frame in frames[users[-1] + 1 if users else 0 :] if _is_other_library(frame)]
-    if not (users or libraries) or (libraries and "rewrit" in libraries[-1][0] + libraries[-1][2]):
+    if not (users or libraries):
         return None
     file, line, function, _ = frames[users[-1]] if users else libraries[-1]
     site = replace(site_at(file, function, line, 0, 0, line), framework="pytensor")
@@ -65,11 +66,17 @@ def _is_other_library(frame: Frame) -> bool:
     return str(path) != str(PurePath(frame[0])) and path.parts[0] not in ("pytensor", "nandebug")
 
 
+def _only_statement(file: str, line: int) -> list[ast.stmt]:
+    """Nothing for a line that holds two."""
+    first, last = (syntax.statements_around(file, line, column)[-1:] for column in (0, sys.maxsize))
+    return first if first == last else []
+
+
 def _statements(variable: Any) -> Iterator[ast.stmt]:
     """The user's statements that were running when it was made, from the outermost in."""
     for file, line, _, _ in _frames(variable):
         if is_user_file(file):
-            yield from syntax.statements_around(file, line)[-1:]
+            yield from _only_statement(file, line)
 
 
 def names_of(nodes: Sequence[Any], owner: Site | None) -> dict[Any, str]:
@@ -106,7 +113,7 @@ def underline(sites: dict[Any, Site]) -> None:
     for variable, site in direct.items():
         op = variable.owner.op
         if made[site.file, site.line, op_name(op)] == 1:
-            statements = syntax.statements_around(site.file, site.line)[-1:]
+            statements = _only_statement(site.file, site.line)
             parts = [part for statement in statements for part in syntax.own_parts(statement)]
             found = [part for part in parts if isinstance(part, ast.expr) and _spells(part, op, site.line)]
             if len(found) == 1:
@@ -116,7 +123,7 @@ def underline(sites: dict[Any, Site]) -> None:
 
 
 def fill_in(sites: dict[Any, Site], nodes: Sequence[Any]) -> None:
-    """A variable with no line takes its reader's. One that a library made is put under the next that has a name."""
+    """A constant or a view with no line takes its reader's. A library's variable goes under the next with a name."""
     under: dict[Any, str] = {}
     for node in reversed(nodes):
         output = node.outputs[0]
@@ -127,7 +134,8 @@ def fill_in(sites: dict[Any, Site], nodes: Sequence[Any]) -> None:
             under.update({each: name} if name else {})
             # PyMC folds constants before we see them, on a line of its own that says nothing.
             folded = isinstance(each, Constant) and each in sites and sites[each].library
-            if site and (folded or each not in sites):
+            only_moves = each.owner is None or op_name(each.owner.op) in ops.MOVES
+            if site and (folded or (only_moves and each not in sites)):
                 sites[each] = replace(site, start=0, end=0)
 
 
