@@ -123,7 +123,7 @@ def test_the_step_of_a_scan(bad, reverse):
 
     graph = watched(lambda xs: lax.scan(step, 0.0, xs, reverse=reverse), jnp.ones(1000).at[bad].set(-1))
     assert culprit(graph)["step"] == bad
-    assert {node.inner_step for node in graph if node.op == "scan"} == {bad}
+    assert {node.inner_step for node in graph if node.op == "scan" and node.nans} == {bad}
     assert graph.ops < 200
 
 
@@ -196,8 +196,8 @@ HANDLED = {
 def test_what_is_handled_is_harmless(name):
     x = jnp.asarray(X)
     clean(HANDLED[name], x)
-    # The second output makes us look inside, where only it may be blamed.
-    graph = watched(jax.jit(lambda x: (HANDLED[name](x), jnp.sqrt(x - 1))), x)
+    # The root makes us look inside, where only it may be blamed.
+    graph = watched(jax.jit(lambda x: HANDLED[name](x).sum() + jnp.sqrt(x - 1)), x)
     assert culprit(graph)["op"] == "sqrt"
 
 
@@ -343,6 +343,12 @@ def test_a_healthy_call_is_never_looked_inside(monkeypatch):
     monkeypatch.setattr(inside, "Replay", None)
     step, gaps = jax.jit(lambda x, y: masked_softmax(x) + jnp.nanmean(y)), jnp.array([np.nan, 1.0])
     clean(step, X, gaps)
+
+
+def test_only_what_a_bad_output_depends_on_is_run_again():
+    with nandebug.watch() as recording:
+        y, bound = jax.jit(lambda x, bound: (jnp.tanh(x), bound * 2))(X, jnp.full(2, jnp.inf))
+    assert {"multiply", "tanh"} & {node.op for node in recording.graph} == {"multiply"}
 
 
 def test_allow_holds_in_a_function_that_was_traced_earlier():

@@ -91,7 +91,11 @@ def diagnose(
 def _findings(results: list[Result], infs: bool) -> dict[object, Finding]:
     """The last result first; for each op, the earliest of its origins that spoils anything."""
     findings: dict[object, Finding] = {}
+    seen: set[tuple[Node, str]] = set()  # a loop may print one value many times
     for result in reversed(results):
+        if (result.node, result.how) in seen:
+            continue
+        seen.add((result.node, result.how))
         for origin in sorted(result.node.origins, key=_order):
             if spoils(origin, result, infs):
                 known = findings.get(origin.key)

@@ -30,11 +30,11 @@ def number_type(value: Any) -> type | None:
     return dtype.type if isinstance(dtype, np.dtype) and SCANNERS[dtype.type] else None
 
 
-def to_host(value: Any) -> Array:
-    """On the CPU this shares the buffer, which cannot be donated for as long as it is held."""
+def to_host(value: Any, *, kept: bool = False) -> Array:
+    """Unless it is to be `kept`, this shares a CPU buffer, which cannot be donated for as long as it is held."""
     if number_type(value) is None:
         return np.broadcast_to(np.empty((), object), getattr(value, "shape", ()))
-    return np.asarray(value)
+    return np.array(value) if kept else np.asarray(value)
 
 
 def is_local(array: Any) -> bool:

@@ -20,6 +20,7 @@ from nandebug.frameworks.jax.replay import Replay, Value
 from nandebug.frameworks.jax.sites import Scope
 from nandebug.graph import Node, Origin, Site
 from nandebug.graph.node import How
+from nandebug.recording.blame import Taint
 from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, opaque
 from nandebug.recording.ledger import Ledger
@@ -67,10 +68,10 @@ class Inside:
         if len(jaxpr.out_avals) != len(call.outputs):
             raise CannotReplay("it returns types of its own")
         tainted = self._operands.taints(flat)
-        wanted = recorder.strict or call.log.showed_bad or (found.own and recorder.keeps_history)
+        asked = recorder.strict or call.log.showed_bad or (found.own and recorder.keeps_history)
         # Missing values go into `argmax` or a cast, and finite garbage comes out.
         suspect = any(map(may_hide, tainted)) or (any(tainted) and not found.own)
-        if not (wanted or suspect or None in call.norms):
+        if not (asked or suspect or None in call.norms):
             return None
         args = [self._argument(call, leaf, scope, aval) for leaf, aval in zip(flat, jaxpr.in_avals, strict=True)]
         nodes, taints = tuple(each.node for each in args), [each.elements.taint for each in args]
@@ -78,8 +79,7 @@ class Inside:
         thorough = recorder.strict or recorder.keeps_history
         if repeats and not thorough and (known := repeats.expected(taints)) is not None and repeats.fits(call.outputs):
             recorder.count_op(site, nodes)
-            outputs = (Elements(to_host(a), a.shape, taint) for a, taint in zip(call.outputs, known, strict=True))
-            return [self._builder.handed_on(each, site, op_named(call.name), nodes) for each in outputs]
+            return [self._known(call, site, a, nodes, taint) for a, taint in zip(call.outputs, known, strict=True)]
 
         calls = recorder.passes[site].count if site in recorder.passes else 0
         for node, name in zip(nodes, jaxpr.jaxpr.debug_info.arg_names or (), strict=False):
@@ -94,13 +94,21 @@ class Inside:
             deadline,
             recorder.strict,
         )
+        # An Inf that a step only carries along in its state must not cost a look at all of the step.
+        wanted = [asked or suspect or norm is None for norm in call.norms]
         # The program's own checks must not trip on what it never runs.
         with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"), np.errstate(all="ignore"):
-            values: list[Value] = replay.inside(jaxpr, op_named(call.name), args, scope)
+            values: list[Value | None] = replay.inside(jaxpr, op_named(call.name), args, scope, wanted)
         if site not in recorder.passes or recorder.passes[site].count == calls:
             recorder.count_op(site, nodes)
         self._date(replay.made, site, calls + 1, nodes if found.own else None)
-        results = [self._reconciled(call, site, values, position) for position in range(len(values))]
+        alike = [each.elements for each in values if each and may_hide(each.elements.taint)]
+        results = [
+            self._reconciled(call, site, output, value.elements, alike)
+            if value
+            else self._known(call, site, output, nodes)
+            for output, value in zip(call.outputs, values, strict=True)
+        ]
         if repeats:
             repeats.learn(taints, call.outputs, [each.taint for each in results])
         return results
@@ -119,22 +127,27 @@ class Inside:
             for item in origin.evidence if args is not None else ():
                 item.run_up = []
 
-    def _reconciled(self, call: Call, site: Site, values: list[Value], position: int) -> Elements:
+    def _known(
+        self, call: Call, site: Site, output: Any, args: tuple[Node, ...], taint: Taint | None = None
+    ) -> Elements:
+        """An output that needed no look."""
+        values = to_host(output, kept=self._recorder.keeps_values)
+        return self._builder.handed_on(Elements(values, values.shape, taint), site, op_named(call.name), args)
+
+    def _reconciled(self, call: Call, site: Site, output: Any, found: Elements, alike: list[Elements]) -> Elements:
         """The compiler fuses and rewrites ops, so what it returned may be bad where the ops one by one are not."""
-        builder, real, found = self._builder, to_host(call.outputs[position]), values[position].elements
+        builder, real, node = self._builder, to_host(output), found.node
         kinds = kinds_of(real)
         if np.array_equal(kinds, kinds_of(found.values)):
-            node = values[position].node
-            if node.kept is not None and node.op not in ("input", "constant"):
+            if node and node.kept is not None and node.op not in ("input", "constant"):
                 node.kept = np.array(real)[()]
             return found
-        alike = [each.elements for each in values if may_hide(each.elements.taint)]
         given = [found] if found.taint or not kinds.any() else [found, *alike]
-        follow = partial(opaque, [each for each in given if kinds.any()], real.ndim)
+        follow = partial(opaque, given if kinds.any() else [], real.ndim)
         # As a later output, since the call has been counted.
-        output = builder.op(op_named(call.name), given, np.array(real), site, follow, output=1)
-        assert output.node is not None
-        output.node.output = position if len(values) > 1 else None
+        result = builder.op(op_named(call.name), given, np.array(real), site, follow, output=1)
+        assert result.node is not None
+        result.node.output = None
         for origin in builder.made:
             origin.marks |= {"only_compiled"}
-        return output
+        return result

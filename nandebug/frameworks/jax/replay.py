@@ -169,8 +169,7 @@ class Replay:
         return values
 
     def host(self, raw: Any) -> Any:
-        """A test value must not share a buffer that the program may want to donate."""
-        return np.array(to_host(raw)) if self.builder.recorder.keeps_values else to_host(raw)
+        return to_host(raw, kept=self.builder.recorder.keeps_values)
 
     def whole(self, op: str, operands: Sequence[Value], results: Sequence[Any], scope: Scope) -> list[Value]:
         return self._add(op, [operand.elements for operand in operands], results, scope)
