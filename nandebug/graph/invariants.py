@@ -1,7 +1,7 @@
 """What holds in every recorded graph, beyond the types of its fields. The code that reads a graph relies on it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from operator import lt
 from typing import Any
@@ -24,7 +24,7 @@ def check_invariants(graph: Recording) -> None:
             raise ValueError(f"node {node.id} overwrites an operand that it does not have")
         if node.view_of is not None and node.view_of >= len(node.operands):
             raise ValueError(f"node {node.id} is a view of an operand that it does not have")
-        if node.params and _too_deep(node.params):
+        if node.params and _too_deep(node.params.values()):
             raise ValueError(f"the params of node {node.id} nest deeper than {MAX_NESTING} levels, which is the limit")
     for number, origin in enumerate(graph.origins):
         if origin.inf is not None and (origin.kind, origin.inf.kind) != ("nan", "inf"):
@@ -58,15 +58,12 @@ def _misfit(node: Node, count: int, index: tuple[int, ...] | None) -> Iterator[t
         yield node, f"has a bad element at {list(index)}, outside the shape {node.shape}"
 
 
-def _too_deep(params: dict[str, Any]) -> bool:
-    level: list[Any] = [params]
-    for _ in range(MAX_NESTING):
-        level = [
-            item
-            for nest in level
-            for item in (nest.values() if isinstance(nest, dict) else nest)
-            if isinstance(item, dict | list)
-        ]
-        if not level:
-            return False
-    return True
+def _too_deep(nest: Iterable[Any], levels: int = MAX_NESTING) -> bool:
+    """`nest` is the items of a list, or the values of a dict."""
+    for item in nest:
+        kind = type(item)
+        if (kind is list or kind is dict) and (
+            levels == 1 or _too_deep(item if kind is list else item.values(), levels - 1)
+        ):
+            return True
+    return False

@@ -9,7 +9,6 @@ from zipfile import ZipFile
 
 import numpy as np
 
-from nandebug.graph.file import DAMAGE as DAMAGE
 from nandebug.graph.file import damage_reported
 from nandebug.graph.node import Node
 from nandebug.graph.schema import SavedValue, Span

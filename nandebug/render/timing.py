@@ -12,7 +12,7 @@ from nandebug.graph.graph import ancestry
 
 Runs = list[tuple[int, int]]  # starts and ends, in order and apart
 
-FREE_RUNS = 2_000_000
+FREE_RUNS = 8_000_000
 RUNS_PER_OPERAND = 16
 
 
