@@ -1,0 +1,115 @@
+"""The front doors for derivatives of a recorded graph."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nandebug.autodiff import sweeps
+from nandebug.autodiff.errors import DerivativeError, described
+from nandebug.autodiff.workspace import Workspace
+from nandebug.frameworks.modes import unrecorded
+from nandebug.graph import Graph, Node
+from nandebug.graph.values import Array
+from nandebug.recording.scan import is_inexact, is_numeric
+
+__all__ = ["DerivativeError", "grad", "jvp"]
+
+Named = Node | str
+
+
+def grad(graph: Graph, of: Named, wrt: Iterable[Named] | Named) -> Graph:
+    """A new graph whose outputs are the gradients of the number `of` by each of `wrt`, in that order.
+
+    Raises `DerivativeError`, naming the op and its line, if one on the way cannot be differentiated.
+    """
+    result, sources = chosen(graph, of, [wrt] if isinstance(wrt, Node | str) else list(wrt))
+    if result.size != 1:
+        raise DerivativeError(f"{described(result)} has the shape {result.shape}, and a gradient is of one number")
+    return _warned(unrecorded(_gradients, graph, result, sources))
+
+
+def jvp(graph: Graph, of: Named, tangents: Mapping[Any, Any]) -> Graph:
+    """A new graph whose output is the tangent of `of`, when each named value changes along its given tangent.
+
+    Raises `DerivativeError`, naming the op and its line, if one on the way cannot be differentiated.
+    """
+    if not isinstance(tangents, Mapping):
+        raise TypeError('tangents maps names or nodes to arrays, as in tangents={"w": v}')
+    result, sources = chosen(graph, of, list(tangents))
+    return _warned(unrecorded(_tangent, graph, result, sources, list(tangents.values())))
+
+
+def chosen(graph: Graph, of: Named, wrt: list[Named]) -> tuple[Node, list[Node]]:
+    """A name in `wrt` means its last value before `of`, and not what a later update made of it."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"a derivative is of a graph from record() or load(), not of {type(graph).__name__}")
+    if not wrt:
+        raise ValueError("name at least one value to differentiate by")
+    result, earlier = _node(graph, of), Graph()
+    earlier.nodes = [node for node in graph.nodes if node.id <= result.id]
+    sources = [_node(earlier if each in earlier else graph, each) for each in wrt]
+    for node in (result, *sources):
+        if not is_inexact(node.dtype) or (node.dtype and node.dtype.kind == "c"):
+            held = f"{node.dtype} values" if node.dtype else "no numbers"
+            raise DerivativeError(f"{described(node)} holds {held}, and only real floats have derivatives")
+    for node in sources:
+        if node.params and node.params.get("python"):
+            raise DerivativeError(f"{described(node)} is a Python float, whose uses cannot be seen: make it np.float64")
+    return result, sources
+
+
+def _node(graph: Graph, named: Named) -> Node:
+    if isinstance(named, str):
+        return graph[named]
+    if not isinstance(named, Node):
+        raise TypeError(f'a value is given by its name or its node, as in "w", and not as {type(named).__name__}')
+    if named not in graph:
+        raise ValueError(f"{named!r} is not in this graph")
+    return named
+
+
+@np.errstate(all="ignore")
+def _gradients(graph: Graph, result: Node, sources: list[Node]) -> Graph:
+    work = Workspace(graph)
+    copies = work.forward.copies
+    gradients = sweeps.reverse(work, copies[result], [copies[source] for source in sources])
+    for source, gradient in zip(sources, gradients, strict=True):
+        work.output(gradient, source, f"{source.name or source.op}.grad")
+    unused = [source for source, gradient in zip(sources, gradients, strict=True) if gradient is None]
+    return _with_notes(work.graph(), result, unused)
+
+
+@np.errstate(all="ignore")
+def _tangent(graph: Graph, result: Node, sources: list[Node], tangents: list[Any]) -> Graph:
+    work = Workspace(graph)
+    copies = work.forward.copies
+    given = [(copies[source], _fitted(tangent, source)) for source, tangent in zip(sources, tangents, strict=True)]
+    tangent = sweeps.forward(work, copies[result], given)
+    work.output(tangent, result, f"{result.name or result.op}.tangent")
+    return _with_notes(work.graph(), result, sources if tangent is None else [])
+
+
+def _fitted(tangent: Any, source: Node) -> Array:
+    array = np.asarray(tangent)
+    if not is_numeric(array.dtype) or array.dtype.kind == "c":
+        raise TypeError(f"the tangent of {described(source)} must hold real numbers, not {array.dtype}")
+    if array.shape != source.shape:
+        raise ValueError(f"the tangent of {described(source)} must have the shape {source.shape}, not {array.shape}")
+    return array.astype(source.dtype)
+
+
+_ZERO = "so that derivative is zero"
+
+
+def _with_notes(graph: Graph, result: Node, unused: list[Node]) -> Graph:
+    graph.notes += [f"{described(result)} does not vary with {described(source)}, {_ZERO}." for source in unused]
+    return graph
+
+
+def _warned(graph: Graph) -> Graph:
+    for note in graph.notes:
+        if _ZERO in note:
+            warnings.warn(note, stacklevel=3)
+    return graph
