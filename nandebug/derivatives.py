@@ -62,7 +62,10 @@ def chosen(graph: Graph, of: Named, wrt: list[Named]) -> tuple[Node, list[Node]]
 
 def _node(graph: Graph, named: Named) -> Node:
     if isinstance(named, str):
-        return graph[named]
+        try:
+            return graph[named]
+        except KeyError as error:
+            raise KeyError(f"{error.args[0]}. A value has a node only if NumPy made it or read it") from None
     if not isinstance(named, Node):
         raise TypeError(f'a value is given by its name or its node, as in "w", and not as {type(named).__name__}')
     if named not in graph:

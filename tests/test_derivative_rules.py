@@ -1,8 +1,13 @@
 """Every rule, in both modes, against finite differences and against autograd or JAX."""
 
+import functools
+import itertools
+
 import autograd
 import autograd.numpy
 import autograd.scipy.special
+import jax
+import jax.scipy.special
 import numpy as np
 import pytest
 import scipy.special
@@ -85,7 +90,7 @@ CASES = [
     np.linalg.det(A) | np.linalg.det(B) | np.linalg.slogdet(B)[1] | np.linalg.slogdet(A)[0] * s
     np.linalg.cholesky(A @ A.T + I)
     np.linalg.cholesky(B @ B.mT + I) | np.linalg.cholesky(A + 3 * I) | np.linalg.cholesky(B + 3 * I, upper=True)
-    np.nanmax(x) | np.fmax.reduce(x, 1) | x.ravel() | np.cumsum(u[:0]).sum() + s
+    np.nanmax(x) | s.conj() | s.conjugate() | np.real(s) | np.real_if_close(s) | np.fmax.reduce(x, 1) | x.ravel() | np.cumsum(u[:0]).sum() + s
     """),
 ]
 
@@ -93,18 +98,23 @@ CASES = [
 def function_of(case, numpy, special):
     *statements, value = case.split("; ")
     source = f"def f({', '.join(SHAPES)}):\n" + "".join(f"    {each}\n" for each in (*statements, f"return {value}"))
-    scope = {"np": numpy, "special": special, "MASK": MASK, "I": np.eye(3)}
+    scope = {"np": numpy, "special": special, "MASK": MASK, "I": np.eye(3), "scan": itertools.accumulate}
     exec(compile(source, "case.py", "exec"), scope)
     return scope["f"]
 
 
 def numbers(seed):
     rng = np.random.default_rng(seed)
-    return {name: rng.uniform(0.15, 0.85, shape)[()] if shape else np.float64(rng.uniform(0.15, 0.85)) for name, shape in SHAPES.items()}
+    return {
+        name: rng.uniform(0.15, 0.85, shape)[()] if shape else np.float64(rng.uniform(0.15, 0.85))
+        for name, shape in SHAPES.items()
+    }
 
 
-def ours(case, inputs, direction):
-    """The weights that make a loss of the value, that loss's gradients, the value's tangent, and the graph."""
+@functools.cache
+def ours(case):
+    """The weights that make a loss of the value, that loss's gradients, the value's tangent, and the functions used."""
+    inputs, direction = numbers(0), numbers(1)
     f = function_of(case, np, scipy.special)
     weights = np.random.default_rng(2).normal(size=np.shape(f(**{name: x.copy() for name, x in inputs.items()})))
     with nandebug.record() as graph:
@@ -114,7 +124,12 @@ def ours(case, inputs, direction):
     first = {name: next(node for node in graph if node.name == f"input {name}") for name in inputs}
     gradients = nandebug.grad(graph, "loss", list(first.values())).outputs
     (tangent,) = nandebug.jvp(graph, "value", {first[name]: direction[name] for name in inputs}).outputs
-    return weights, [node.value for node in gradients], tangent.value, graph
+    return (
+        weights,
+        [node.value for node in gradients],
+        tangent.value,
+        {(node.params or {}).get("function") for node in graph},
+    )
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*derivative is zero")
@@ -123,10 +138,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*derivative is zero")
 @pytest.mark.parametrize("case", CASES)
 def test_both_modes_agree_with_finite_differences(case):
     inputs, direction, f = numbers(0), numbers(1), function_of(case, np, scipy.special)
-    weights, gradients, tangent, _ = ours(case, inputs, direction)
+    weights, gradients, tangent, _ = ours(case)
 
     def slope(along):
-        ahead, behind = (f(**{name: x + step * along.get(name, 0) for name, x in inputs.items()}) for step in (1e-6, -1e-6))
+        ahead, behind = (
+            f(**{name: x + step * along.get(name, 0) for name, x in inputs.items()}) for step in (1e-6, -1e-6)
+        )
         return (ahead - behind) / 2e-6
 
     np.testing.assert_allclose(tangent, slope(direction), rtol=1e-5, atol=1e-7)
@@ -136,3 +153,78 @@ def test_both_modes_agree_with_finite_differences(case):
             unit = np.zeros(SHAPES[name])
             unit[index] = 1
             assert gradient[index] == pytest.approx(np.sum(slope({name: unit}) * weights), rel=1e-5, abs=1e-7)
+
+
+def test_every_rule_has_a_case():
+    assert set(RULES) <= {function for case in CASES for function in ours(case)[-1]}
+
+
+# The same mathematics, for what neither library can run as it is written.
+REWRITTEN = {
+    **{f"np.{name}.accumulate(x, axis=1)": f"np.stack(list(scan(x.T, np.{name})), 1)" for name in BINARY},
+    **{f"np.{name}.reduce(x)": f"list(scan(x, np.{name}))[-1]" for name in BINARY},
+    **{f"np.{name}.outer(u, c)": f"np.{name}(u[:, None, None], c)" for name in BINARY},
+    **{f"special.{name}(x)": f"np.{name}(x)" for name in ("cbrt", "exp2", "expm1", "log1p")},
+    **{f"np.{name}([x, y])": "np.stack([x, y])" for name in ("asarray", "asanyarray", "ascontiguousarray")},
+    **dict.fromkeys(["x.astype(np.longdouble)", "np.astype(x, np.longdouble)"], "x"),
+    **dict.fromkeys(["s.conj()", "s.conjugate()", "np.real_if_close(s)"], "s"),
+    **dict(
+        case.split(" => ")
+        for case in lines("""
+    special.log_expit(x) => -np.logaddexp(0, -x) | np.ldexp.outer(u, [1, 2]) => np.outer(u, np.array([2.0, 4]))
+    special.xlogy.accumulate(u + 2) => np.stack(list(scan(u + 2, special.xlogy))) | np.asfortranarray(x).T => x.T
+    special.xlogy.outer(u, v) => np.outer(u, np.log(v)) | u * [s, 1.0, v[0], s] => u * np.array([s, 1.0, v[0], s])
+    np.divide(x, y, out=u * np.ones((3, 1)), where=MASK) => np.where(MASK, x / y, u) | np.multiply(c, u, x); x => c * u
+    x[1:] /= u; x => x.at[1:].set(x[1:] / u) | z = np.empty_like(x); z[...] = u; z => u + 0 * x
+    float(u.sum()) * x => u.sum() * x | x.repeat([1, 0, 2], axis=0) => x[np.array([0, 2, 2])]
+    np.take(u, [0, 0, 3]) => u[np.array([0, 0, 3])] | x.take([2, 1], axis=1) => x[:, 2:0:-1]
+    np.lib.stride_tricks.sliding_window_view(u, 2) => np.stack([u[:-1], u[1:]], 1) | np.extract(MASK, x) => x[MASK]
+    np.compress([True, False, True], x, axis=0) => x[::2] | u.compress([0, 1, 1]) => u[1:3]
+    x[0] = u; x => x.at[0].set(u) | x[MASK] = s; x => np.where(MASK, s, x) | x[:] = y; x => y
+    x[[0, 0], 1] = u[:2]; x => x.at[0, 1].set(u[1]) | x[1:] = x[:-1]; x => x.at[1:].set(x[:-1])
+    x.T[0] = c[:, 0]; x => x.at[:, 0].set(c[:, 0]) | x[0, :2] = [s, 2.0]; x => x.at[0, 0].set(s).at[0, 1].set(2)
+    x.fill(s); x => s + 0 * x | np.copyto(x, u, where=MASK); x => np.where(MASK, u, x) | x.sort(0); x => np.sort(x, 0)
+    np.fill_diagonal(A, s); A => np.where(I, s, A) | np.put(x, [0, 5], u[:2]); x => x.at[[0, 1], [0, 1]].set(u[:2])
+    x.put([1], s); x => x.at[0, 1].set(s) | np.putmask(x, MASK, y); x => np.where(MASK, y, x)
+    np.place(x, MASK, u); x => x.at[MASK].set(np.resize(u, 7)) | np.fmax.reduce(x, 1) => np.max(x, axis=1)
+    np.put_along_axis(x, np.array([[0], [2], [1]]), c, 1); x => x.at[[0, 1, 2], [0, 2, 1]].set(c[:, 0])
+    np.add.at(u, [0, 0, 2], v[:3]); u => u.at[np.array([0, 0, 2])].add(v[:3])
+    np.cumprod(u * [1, 0, 1, 1]) => np.cumprod(u * np.array([1, 0, 1, 1]))
+    np.choose([0, 1, 1, 0], [u, v]) => np.where(np.array([0, 1, 1, 0]), v, u)
+    np.linalg.cholesky(A + 3 * I) => np.linalg.cholesky(np.tril(A) + np.tril(A, -1).T + 3 * I)
+    np.linalg.cholesky(B + 3 * I, upper=True) => np.linalg.cholesky(np.triu(B) + np.triu(B, 1).mT + 3 * I).mT
+    """)
+    ),
+}
+# autograd runs these, but its rules for them disagree with finite differences.
+NOT_BY_AUTOGRAD = ("np.inf", "dstack", "block", "full", "where=", "correction=")
+
+
+def by_autograd(source, weights):
+    f, inputs = function_of(source, autograd.numpy, autograd.scipy.special), tuple(numbers(0).values())
+    gradients = autograd.make_vjp(lambda given: f(*given))(inputs)[0](weights)
+    return gradients, autograd.make_jvp(lambda given: f(*given))(inputs)(tuple(numbers(1).values()))[1]
+
+
+def by_jax(source, weights):
+    f, direction = function_of(source, jax.numpy, jax.scipy.special), tuple(numbers(1).values())
+
+    def both(inputs):
+        return jax.vjp(f, *inputs)[1](jax.numpy.asarray(weights)), jax.jvp(f, inputs, direction)[1]
+
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(both, compiler_options={"xla_backend_optimization_level": 0})(tuple(numbers(0).values()))
+
+
+@pytest.mark.filterwarnings("ignore:Output seems independent")
+@pytest.mark.parametrize("case", CASES)
+def test_both_modes_agree_with_autograd_or_jax(case):
+    weights, gradients, tangent, _ = ours(case)
+    source = REWRITTEN.get(case, case)
+    try:
+        theirs = None if any(word in source for word in NOT_BY_AUTOGRAD) else by_autograd(source, weights)
+    except Exception:  # It lacks the function, and is tried first because it needs no compiling.
+        theirs = None
+    their_gradients, their_tangent = theirs or by_jax(source, weights)
+    for own, their in zip((*gradients, tangent), (*their_gradients, their_tangent), strict=True):
+        np.testing.assert_allclose(own, their, rtol=1e-9, atol=1e-12)

@@ -214,6 +214,6 @@ def _polyval(y: Value, p: Any, x: Any) -> Terms:
     return [(p, by_coefficients), by_x]
 
 
-@RULES.of("round around fix imag angle zeros_like ones_like empty_like", methods="round")
+@RULES.of("round around fix imag angle zeros_like ones_like", methods="round")
 def _flat(y: Value, *_: Any, **__: Any) -> Terms:
     return []

@@ -158,7 +158,7 @@ def _prod(y: Value, a: Value, axis: Any = None, *rest: Any, **named: Any) -> Ter
 
 
 for _name, _partials in PARTIALS.items():
-    if len(_partials) == 2:
+    if len(_partials) == 2 and _name != "numpy.ldexp":
         RULES[f"{_name}.accumulate"] = partial(_accumulate, 0, _name)
         if _name.startswith("numpy.") and f"{_name}.reduce" not in reductions.RULES:
             RULES[f"{_name}.reduce"] = partial(_reduce, _name)

@@ -6,6 +6,7 @@ that it mentions, as far as values that have nodes.
 
 import ast
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
@@ -35,7 +36,8 @@ class Feeders:
 
     def of(self, value: Any, frame: FrameType, source: ast.AST) -> list[Feeder]:
         """`source` is the expression that gave the value."""
-        return self._search(value, [(frame, source)])
+        found = self._search(value, [(frame, source)])
+        return [] if found and type(value) is float and _is_spelled_out(value, frame) else found
 
     def of_variable(self, value: Any, frame: FrameType, name: str) -> list[Feeder]:
         use = _running(frame)
@@ -67,6 +69,13 @@ class Feeders:
         return {"node": held.node.id} if held else None
 
 
+def _is_spelled_out(number: float, frame: FrameType | None) -> bool:
+    """The source shows every branch that may have made a number, but a literal came from none of them."""
+    while frame is not None and not any(number is constant for constant in frame.f_code.co_consts):
+        frame = frame.f_back
+    return frame is not None or not math.isfinite(number)
+
+
 def _behind(frame: FrameType, use: Any, name: str, value: Any) -> Iterator[tuple[FrameType, ast.AST]]:
     """The expressions that gave the variable its value while the recording ran."""
     writers, is_parameter = _writers(frame.f_code.co_filename, use, name)
@@ -89,7 +98,7 @@ def _calls(caller: FrameType, call: ast.Call, code: CodeType) -> bool:
 
 @lru_cache(maxsize=4096)
 def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
-    """Back to the last plain assignment; and whether there is none, so that a caller may have passed the value."""
+    """Back to an assignment that must have run; and whether there is none, so that a caller may have passed the value."""
     path = syntax.statements_around(file, use.lineno, use.col_offset)
     scope: ast.AST = syntax.scope_of(file, path)
     inner = path[path.index(scope) + 1 :] if scope in path else path
@@ -97,12 +106,19 @@ def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
     statements = list(syntax.statements_in(recording or scope))
     if not path or path[-1] not in statements:
         return [], False
+    here = statements.index(path[-1])
+    order = statements[:here][::-1]
+    for loop in (each for each in inner if isinstance(each, ast.For | ast.While) and each in order):
+        # On a later pass, the end of the loop's body has run too.
+        order[order.index(loop) : order.index(loop)] = [s for s in syntax.statements_in(loop) if s in statements[here:]]
+    certain = {s for each in (scope, *inner) for block in syntax.blocks(each) if set(block) & set(path) for s in block}
     writers: list[ast.AST] = []
-    for statement in reversed(statements[: statements.index(path[-1])]):
+    for statement in order:
         written = getattr(statement, "iter", None) or getattr(statement, "value", None)
         if name in syntax.stored_names(statement):
             writers += [written] if written else []
-            if not isinstance(statement, ast.AugAssign):
+            is_earlier = statements.index(statement) < here
+            if is_earlier and statement in certain and not isinstance(statement, ast.AugAssign):
                 return writers, False
         elif isinstance(statement, ast.Expr) and isinstance(written, ast.Call) and _may_fill(written, name):
             writers.append(written)
