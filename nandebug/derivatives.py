@@ -11,6 +11,7 @@ from nandebug.autodiff.errors import DerivativeError, described
 from nandebug.autodiff.workspace import Workspace
 from nandebug.frameworks.modes import unrecorded
 from nandebug.graph import Graph, Node
+from nandebug.graph.bulk import collector_paused
 from nandebug.graph.values import Array
 from nandebug.recording.scan import is_inexact, is_numeric
 
@@ -73,6 +74,7 @@ def _node(graph: Graph, named: Named) -> Node:
     return named
 
 
+@collector_paused()
 @np.errstate(all="ignore")
 def _gradients(graph: Graph, result: Node, sources: list[Node]) -> Graph:
     work = Workspace(graph)
@@ -84,6 +86,7 @@ def _gradients(graph: Graph, result: Node, sources: list[Node]) -> Graph:
     return _with_notes(work.graph(), result, unused)
 
 
+@collector_paused()
 @np.errstate(all="ignore")
 def _tangent(graph: Graph, result: Node, sources: list[Node], tangents: list[Any]) -> Graph:
     work = Workspace(graph)

@@ -65,7 +65,8 @@ CASES = [
     np.array_split(u, 3)[0] | np.hsplit(x, 2)[0] | np.vsplit(x, 3)[2] | np.dsplit(B, 3)[1] | np.unstack(B)[1]
     np.lib.stride_tricks.sliding_window_view(u, 2) | np.atleast_1d(s) | np.atleast_2d(u) | np.atleast_3d(x)
     np.broadcast_arrays(c, u)[1] | np.meshgrid(u, v)[0] | np.append(u, s) | np.insert(u, 1, v[:2])
-    np.extract(MASK, x) | np.compress([True, False, True], x, axis=0) | u.compress([0, 1, 1]) | np.pad(u, 1, constant_values=s)
+    np.extract(MASK, x) | np.compress([True, False, True], x, axis=0) | u.compress([0, 1, 1])
+    np.pad(u, 1, constant_values=s)
     np.choose([0, 1, 1, 0], [u, v]) | np.select([MASK, x > 0.5], [x, y], s) | np.array([[s, 1], [u[0], v[1]]])
     x[1] | x[1, -2] | x[::-1, 1::2] | x[..., None] | x[MASK] | x[[0, 0, 2], [1, 1, 3]] | x[:, np.argmax(u)] | u[u > 0.5]
     x[0] = u; x | x[MASK] = s; x | x[[0, 0], 1] = u[:2]; x | x[1:] = x[:-1]; x | x.T[0] = c[:, 0]; x | x[:] = y; x
@@ -85,12 +86,14 @@ CASES = [
     np.vecdot(x, u) | np.linalg.vecdot(x, y) | np.matvec(B, c[:, 0]) | np.vecmat(c[:, 0], B) | np.kron(A, u)
     np.cross(A, c[:, 0]) | np.linalg.cross(A, B) | np.einsum('ij,kj->ik', x, y) | np.einsum('ii', A)
     np.einsum('...ii->...i', B) | np.einsum('ij,j,ik', x, u, A) | np.einsum('ij->', x) | np.einsum('ij,ij->j', x, c)
-    np.einsum(x, [0, 1], u, [1], [0]) | np.einsum('...j,...j', B, A) | np.einsum('ij,k->k', x, u) | np.einsum('ij->ji', x)
+    np.einsum(x, [0, 1], u, [1], [0]) | np.einsum('...j,...j', B, A) | np.einsum('ij,k->k', x, u)
+    np.einsum('ij->ji', x)
     np.linalg.solve(A + I, x) | np.linalg.solve(B + I, c[:, 0]) | np.linalg.solve(A + I, B) | np.linalg.inv(B + I)
     np.linalg.det(A) | np.linalg.det(B) | np.linalg.slogdet(B)[1] | np.linalg.slogdet(A)[0] * s
     np.linalg.cholesky(A @ A.T + I)
     np.linalg.cholesky(B @ B.mT + I) | np.linalg.cholesky(A + 3 * I) | np.linalg.cholesky(B + 3 * I, upper=True)
-    np.nanmax(x) | s.conj() | s.conjugate() | np.real(s) | np.real_if_close(s) | np.fmax.reduce(x, 1) | x.ravel() | np.cumsum(u[:0]).sum() + s
+    np.nanmax(x) | s.conj() | s.conjugate() | np.real(s) | np.real_if_close(s)
+    np.fmax.reduce(x, 1) | x.ravel() | np.cumsum(u[:0]).sum() + s
     """),
 ]
 

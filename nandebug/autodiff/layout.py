@@ -81,7 +81,7 @@ def owner_of(node: Node) -> tuple[Node, Array | None]:
     owner = node
     while (owner.view_of is not None or owner.op == "view") and owner.operands and not owner.cut:
         parent = owner.operands[owner.view_of or 0]
-        if parent.number_type is not node.number_type or parent.stored is not None:
+        if parent.number_type is not node.number_type or parent.stored is not None or not owner.params:
             break
         owner = parent
     if owner is node:

@@ -62,7 +62,7 @@ class Tape:
             owner, positions = layout.owner_of(source)
             if owner not in self._blocks and not owner.operands and (serial := _block_of(owner)) is not None:
                 alike = [n for n in self._nodes if _block_of(n) == serial and n.number_type is owner.number_type]
-                parts = [node for node in alike if node.op == "update" or not node.operands]
+                parts = [node for node in alike if not node.operands or (node.op == "update" and node.destroys is None)]
                 if len(parts) > 1 and owner in parts and owner.size:
                     self._blocks |= dict.fromkeys(parts, layout.whole_block(parts))
             if owner in self._blocks and not owner.operands:
@@ -137,8 +137,6 @@ class Tape:
 
     def _by_rule(self, node: Node) -> Derivative:
         function = _param(node, "function")
-        if function is None:
-            raise NoRule("its arguments were not kept; record it again with nandebug.record(), and save its values")
         if function not in RULES:
             raise NoRule(f"there is no rule for {function}")
         args, kwargs = arguments_of(self._work, node)
@@ -226,6 +224,9 @@ def _check_kind(node: Node) -> None:
         raise NoRule(f"there are no rules for {'objects' if node.dtype is None else 'complex numbers'}")
     if node.op in ("masked", "sparse") or any(each.stored is not None for each in (node, *node.operands)):
         raise NoRule("there are no rules for sparse or masked arrays")
+    is_renamed_scalar = node.op == "view" and node.operands[0].shape == ()
+    if _param(node, "function") is None and _block_of(node) is None and not is_renamed_scalar:
+        raise NoRule("its arguments were not kept; record it again with nandebug.record(), and save its values")
 
 
 def _values_in(argument: Any) -> Iterator[Value]:

@@ -98,7 +98,7 @@ def _calls(caller: FrameType, call: ast.Call, code: CodeType) -> bool:
 
 @lru_cache(maxsize=4096)
 def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
-    """Back to an assignment that must have run; and whether there is none, so that a caller may have passed the value."""
+    """Back to an assignment that must have run; and whether there is none, so that a caller may have passed it."""
     path = syntax.statements_around(file, use.lineno, use.col_offset)
     scope: ast.AST = syntax.scope_of(file, path)
     inner = path[path.index(scope) + 1 :] if scope in path else path

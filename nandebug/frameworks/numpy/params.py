@@ -8,6 +8,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from types import FrameType, MethodWrapperType
 from typing import Any
 
@@ -48,7 +49,7 @@ class Params:
         offset = 0 if array.base is None else _address(array) - _address(plain(root_of(value)))
         if offset or not array.flags.c_contiguous:
             _set(node, "layout", [offset, *array.strides])
-        if node.op in _FROM_NOWHERE or (node.op == "update" and node.destroys is None):
+        if node.op in _FROM_NOWHERE or node.op in ("view", "update"):
             _set(node, "block", self._block(value))
 
     def note_call(self, node: Node, call: Call, holders: Sequence[Entry | Held]) -> None:
@@ -59,8 +60,7 @@ class Params:
             for value, holder in zip(call.values, holders, strict=True)
             if holder.node.op != "constant" and type(value) is not int
         }
-        given = itertools.islice(_leaves([*call.args, *call.kwargs.values()]), _LONG_LIST)
-        if any(map(_is_unexplained, node.operands)) or float in map(type, given):
+        if any(map(_is_unexplained, node.operands)) or any(map(_has_float, (*call.args, *call.kwargs.values()))):
             frame, positional, keywords = feeders.written_arguments(call.frame, len(call.args))
             for argument, source in zip(call.args, positional, strict=False):
                 self._look_behind(argument, source, frame, node, operands)
@@ -68,7 +68,7 @@ class Params:
                 self._look_behind(call.kwargs[name], keywords[name], frame, node, operands)
         if not operands or not (node.dtype is None or is_inexact(node.dtype)):
             return
-        _set(node, "function", _function_name(call))
+        _set(node, "function", sys.intern(_function_name(call)))
         _set(node, "args", [self._encoded(arg, operands, node) for arg in call.args])
         if call.kwargs:
             _set(node, "kwargs", {name: self._encoded(arg, operands, node) for name, arg in call.kwargs.items()})
@@ -116,7 +116,7 @@ class Params:
     def _encoded(self, value: Any, operands: dict[int, int], node: Node, depth: int = 0) -> Any:
         cls = type(value)
         if id(value) in operands:
-            return {"operand": operands[id(value)]}
+            return _operand(operands[id(value)])
         if value is None or cls is bool or (cls is int and abs(value) < 1 << 63):
             return value
         if cls is float:
@@ -147,10 +147,22 @@ def _set(node: Node, key: str, value: Any) -> None:
     node.params[key] = value
 
 
+@lru_cache(maxsize=64)
+def _operand(position: int) -> dict[str, int]:
+    """Shared between nodes, since a long recording has little else in its params."""
+    return {"operand": position}
+
+
 def _is_unexplained(node: Node) -> bool:
     """Zeros that are still zeros came from nowhere. Anything else that has not been looked behind may have."""
     written = node.op in _FROM_NOWHERE and (node.op != "zeros" or node.norm != 0)
     return written and is_inexact(node.dtype) and "fed" not in (node.params or ())
+
+
+def _has_float(argument: Any) -> bool:
+    if type(argument) is list or type(argument) is tuple:
+        return float in map(type, itertools.islice(_leaves(argument), _LONG_LIST))
+    return type(argument) is float
 
 
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -171,8 +183,8 @@ def _function_name(call: Call) -> str:
     op = call.op
     if isinstance(function, np.ufunc):
         name = function.__name__
-        homes = (home for home in ("numpy", "scipy.special") if _holds(home, name, function))
-        name = f"{next(homes, 'other')}.{name}"
+        home = "numpy" if _holds("numpy", name, function) else "scipy.special"
+        name = f"{home if _holds(home, name, function) else 'other'}.{name}"
         return name if op.ufunc_method == "__call__" else f"{name}.{op.ufunc_method}"
     if type(function) is MethodWrapperType:
         function = function.__self__  # see `callable_twin`
