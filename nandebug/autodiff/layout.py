@@ -49,9 +49,9 @@ def shared(node: Node, source: Node) -> Part:
     return Part(source, targets, found[targets])
 
 
-def of_view(node: Node) -> Moved:
+def of_view(node: Node, parent: Node) -> Moved:
     """A view that no hook saw made, such as `x.T`."""
-    part = shared(node, node.operands[0])
+    part = shared(node, parent)
     if part.targets.size < node.size:
         raise NoRule("it shows memory that was not recorded")
     return Moved([part])

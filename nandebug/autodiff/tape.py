@@ -124,16 +124,21 @@ class Tape:
         self._work.begin(node)
         with blaming(node):
             _check_kind(node)
-            block = self._blocks.get(node)
-            if node.op == "update":
-                return layout.of_update(node, block if node.destroys is None else node.operands[0])
-            if block is not None:
-                return Moved([layout.shared(node, block)])
-            derivative = layout.of_view(node) if node.op == "view" else self._by_rule(node)
-            if isinstance(derivative, Moved) and node.destroys is None:
+            derivative = self._by_layout(node) or self._by_rule(node)
+            if isinstance(derivative, Moved) and node.destroys is None and node.op != "update":
                 for part in derivative.parts:
                     self._check_unchanged(node, part)
             return derivative
+
+    def _by_layout(self, node: Node) -> Moved | None:
+        """For the nodes that no call made, and that only share memory with others."""
+        block = self._blocks.get(node)
+        if node.op == "update":
+            return layout.of_update(node, block if node.destroys is None else node.operands[0])
+        if node.op == "view":
+            parent = node.operands[0]
+            return layout.of_view(node, parent if parent.operands else self._blocks.get(parent, parent))
+        return None if block is None else Moved([layout.shared(node, block)])
 
     def _by_rule(self, node: Node) -> Derivative:
         function = _param(node, "function")
@@ -183,16 +188,13 @@ class Tape:
             positions = (np.broadcast_to(np.arange(each.size).reshape(each.shape), node.shape) for each in fitting)
             return [(operand, every, own.ravel()) for operand, own in zip(fitting, positions, strict=True)]
         try:
-            if node.op == "view":
-                moved = layout.of_view(node)
-            elif node.op == "update":
-                moved = layout.of_update(node, None if node.destroys is None else node.operands[0])
-            elif _param(node, "function") in (*moves.TAKES_LISTS, "numpy.ndarray.getitem"):
+            moved: Any = self._by_layout(node)
+            if moved is None and _param(node, "function") in (*moves.TAKES_LISTS, "numpy.ndarray.getitem"):
                 args, kwargs = arguments_of(self._work, node)
-                moved = RULES[_param(node, "function")](self._work.of(node), *args, **kwargs)  # type: ignore[assignment]
-            else:
-                return None
+                moved = RULES[_param(node, "function")](self._work.of(node), *args, **kwargs)
         except (NoRule, TypeError, ValueError, LookupError):
+            return None
+        if moved is None:
             return None
         kept = np.setdiff1d(np.arange(node.size), [] if moved.cleared is None else moved.cleared)
         return [*moved.parts, *([Part(moved.base, kept, kept)] if moved.base else [])]
