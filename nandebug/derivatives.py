@@ -1,5 +1,6 @@
 """The front doors for derivatives of a recorded graph."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -48,7 +49,7 @@ def chosen(graph: Graph, of: Named, wrt: list[Named]) -> tuple[Node, list[Node]]
         raise TypeError(f"a derivative is of a graph from record() or load(), not of {type(graph).__name__}")
     if not wrt:
         raise ValueError("name at least one value to differentiate by")
-    result, earlier = _node(graph, of), Graph()
+    result, earlier = _result(graph, of), Graph()
     earlier.nodes = [node for node in graph.nodes if node.id <= result.id]
     sources = [_node(earlier if each in earlier else graph, each) for each in wrt]
     for node in (result, *sources):
@@ -59,6 +60,34 @@ def chosen(graph: Graph, of: Named, wrt: list[Named]) -> tuple[Node, list[Node]]
         if node.params and node.params.get("python"):
             raise DerivativeError(f"{described(node)} is a Python float, whose uses cannot be seen: make it np.float64")
     return result, sources
+
+
+def _result(graph: Graph, of: Named) -> Node:
+    if not isinstance(of, str):
+        return _node(graph, of)
+    returned = [node for node in graph if node.params and node.params.get("returned_to") == of]
+    node = returned[-1] if returned and of not in graph else _node(graph, of)
+    if node.named_by_user:
+        return node
+    if node.site and node.site.library and node.site.target == of and _is_a_guess(graph, node):
+        raise DerivativeError(
+            f"{described(node)} may not be what the call returned: mark that with nandebug.name(value, {of!r})"
+        )
+    return max([node, *returned[-1:]], key=lambda each: each.id)
+
+
+def _is_a_guess(graph: Graph, node: Node) -> bool:
+    """A library call's last op gets the variable's name, which is in doubt if the call left other values like it."""
+    nodes = [each for each in graph if each.site]
+    here, read = nodes.index(node), {operand for each in nodes for operand in each.operands}
+
+    def in_call(each: Node) -> bool:
+        return bool(each.site and node.site and each.site.span == node.site.span)
+
+    if node in read or any(map(in_call, nodes[here + 1 : here + 2])):
+        return False
+    rivals = (each for each in itertools.takewhile(in_call, reversed(nodes[:here])) if each not in read)
+    return any((each.shape, each.number_type) == (node.shape, node.number_type) for each in rivals)
 
 
 def _node(graph: Graph, named: Named) -> Node:

@@ -8,7 +8,8 @@ import pytest
 import nandebug
 
 # Every variable is 3 × 3, so any statement fits any of them.
-FRESH = """np.tanh({a}); np.sin({a}) * {b}; {a} - {b}; {a} / (2 + np.cos({b})); np.tanh({a} @ {b}); {a}.copy(); {a}.T * 1
+FRESH = """np.tanh({a}); np.sin({a}) * {b}; {a} - {b}; {a} / (2 + np.cos({b})); np.tanh({a} @ {b}); {a}.copy()
+    {a}.T * 1
     np.where(mask, {a}, {b}); np.einsum('ij,kj->ik', {a}, {b}) / 3; {a}.cumsum(axis=0); np.cumprod(np.cos({a}), axis=1)
     {a}[[2, 0, 0]]; np.tril({a}); np.roll({a}, 1); np.array([{a}[0], {b}[:, 1], {a}.T[2]]); {a} + {b}[1, 1]
     np.vstack([{a}[:1], {b}[1:]]); np.outer({a}[0], np.sin({b}[:, 1])); {a} - {b}.mean(axis=0); np.asfortranarray({a})
@@ -17,7 +18,8 @@ FRESH = """np.tanh({a}); np.sin({a}) * {b}; {a} - {b}; {a} / (2 + np.cos({b})); 
 VIEWS = (
     "{a}; {a}.T; {a}[::-1]; {a}[:, ::-1].T; {a}.transpose(); {a}.reshape(9).reshape(3, 3); np.flip({a}); {a}[...].mT"
 )
-WRITES = """{a} += {b}; {a} *= np.cos({b}); np.tanh({b}, out={a}); np.add({a}, {b}, out={a}, where=mask); {a}[0] = {b}[2]
+WRITES = """{a} += {b}; {a} *= np.cos({b}); np.tanh({b}, out={a}); np.add({a}, {b}, out={a}, where=mask)
+    {a}[0] = {b}[2]
     {a}[mask] = 0.5; {a}[1, 2] = {b}[0, 0]; {a}[1:] *= np.sin({b}[:-1]); {a}[:, 0] -= {b}[1]; {a}.fill({b}[2, 1])
     np.copyto({a}, {b}, where=mask); np.add.at({a}, [0, 0], {b}[:2].copy()); {a}[[0, 0]] = {b}[1:].copy()
     np.fill_diagonal({a}, 0.1); {a}[1:] = {a}[:-1]; {a}.T[0] += {b}[0]; {a}[2][1] *= 2; {a}[mask] += {b}[mask]

@@ -117,7 +117,7 @@ def test_the_pass_of_a_loop_is_the_forward_one(recorded):
         ("loss = np.where(x > 0, np.log(np.where(x > 0, x, 1)), 0).sum()", [0, 2], [0, 0.5]),
         ("loss = x.max() + np.maximum(x, 1).sum()", [1, 1], [1, 1]),
         ("loss = np.clip(x, 0, np.inf).sum()", [-1, 2], [0, 1]),
-        ("loss = scipy.special.logsumexp(x)", [1, 1], [0.5, 0.5]),
+        ("loss = 1 * scipy.special.logsumexp(x)", [1, 1], [0.5, 0.5]),
         ("loss = scipy.stats.norm.logpdf(x, 0, 2).sum()", [1, 2], [-0.25, -0.5]),
         ("loss = float(x @ x)", [1, 2], [2, 4]),
         ("loss = x.sum() + scipy.special.j0(np.floor(x)).sum() + np.argmax(np.linalg.svdvals([x]))", [1, 2], [1, 1]),
@@ -177,6 +177,7 @@ def test_the_recurrence_is_that_of_a_plain_loop(length, scale):
         ("k = 2 * math.exp(x.sum())\ny = np.where(x > 0, x, k)", "where at .*:4.*cannot be seen"),
         ("t = 0.0\nfor each in x:\n    t += float(each) * 2\ny = np.log(t)", "log at .*:6.*cannot be seen"),
         ("k = 1.0\nfor _ in range(2):\n    y = x * k\n    k = math.sin(y[0])", "multiply at .*:5.*cannot be seen"),
+        ("ks = []\nks.append(math.exp(x[0]))\ny = x * ks[-1]", "multiply at .*:5.*cannot be seen"),
         ("y = np.array(x.tolist())", "array at .*:3.*cannot be seen"),
         ("y = np.array([x[0], math.cos(x[1])])", "array at .*:3.*cannot be seen"),
         ("y = x.flat[0] * 2", "input at .*:3.*cannot be seen"),
@@ -210,6 +211,50 @@ def test_data_made_from_the_weights_before_the_recording_is_constant():
     with nandebug.record() as graph:
         loss = (w * target).sum()
     np.testing.assert_array_equal(gradient(graph, "w"), target)
+
+
+def test_weights_and_states_that_are_only_passed_around_are_not_taken_for_unseen_work():
+    rng = np.random.default_rng(0)
+    params, rate = [rng.normal(size=(2, 2)), rng.normal(size=2)], float("0.5")
+
+    def run(params, h, rate):
+        w, b = params
+        for _ in range(3):
+            h = np.tanh(w @ h * rate + b)
+            rate = h.mean()
+        return h.sum()
+
+    starts = [rng.normal(size=2), rng.normal(size=2)]
+    with nandebug.record() as graph:
+        loss = run(params, starts[0], rate) + run(params, starts[1], rate)
+    w, b = params
+    ahead, behind = (sum(run([w, b + step], h, rate) for h in starts) for step in (1e-6, -1e-6))
+    by_w, by_b = nandebug.grad(graph, "loss", ["w", "b"]).outputs
+    assert by_b.value.sum() == pytest.approx((ahead - behind) / 2e-6)
+
+
+def test_a_name_means_the_value_that_a_function_returned(run, tmp_path):
+    program = """
+        import numpy as np
+        from scipy.special import logsumexp
+
+        def objective(w):
+            return float(np.linalg.norm(w))  # the size
+
+        def outer(w):
+            return objective(w)
+
+        w = np.array([3.0, 4.0])
+        for step in range(2):
+            loss = outer(w)
+            w = w * 0
+        soft = logsumexp(w)
+    """
+    assert run(program, "--save", "run.nangraph").status == 0
+    graph = nandebug.load(tmp_path / "run.nangraph")
+    assert culprit(nandebug.grad(graph, "loss", "w"))["iteration"] == 2
+    with pytest.raises(DerivativeError, match="may not be what the call returned"):
+        nandebug.grad(graph, "soft", "w")
 
 
 def test_other_frameworks_and_second_derivatives_are_refused(recorded):

@@ -14,12 +14,15 @@ from typing import Any
 
 from nandebug.frameworks.numpy.memory import Memory
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, INT, SCALAR, SEQUENCE, SORTS, plain
+from nandebug.graph import Site
 from nandebug.recording import syntax
 from nandebug.recording.frames import Role, code_of, is_user_file, point_of
+from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import is_inexact
-from nandebug.recording.variables import Variables
+from nandebug.recording.variables import Variables, contents
 
 Feeder = dict[str, int]  # {"node": id}, or {"block": serial} for an array that no op has read yet
+Step = tuple[FrameType, ast.AST]  # an expression, and the frame in which its names are looked up
 
 # These do not vary smoothly with an array's elements.
 _FLAT_ATTRIBUTES = {"shape", "size", "ndim", "dtype", "itemsize", "nbytes"}
@@ -30,34 +33,54 @@ _MAX_ITEMS = 64
 
 
 class Feeders:
-    def __init__(self, memory: Memory, block: Callable[[Any], int]) -> None:
+    def __init__(self, recorder: Recorder, memory: Memory, block: Callable[[Any], int]) -> None:
+        self._recorder = recorder
         self._memory = memory
         self._block = block
+        self._visits: dict[tuple[Site | None, ast.AST, str], int] = {}  # the last pass that looked behind a variable
 
-    def of(self, value: Any, frame: FrameType, source: ast.AST) -> list[Feeder]:
-        """`source` is the expression that gave the value."""
-        found = self._search(value, [(frame, source)])
+    def of(self, value: Any, site: Site | None, frame: FrameType, source: ast.AST) -> list[Feeder]:
+        """`source` is the expression that gave the value to the op at `site`."""
+        found = self._search(value, site, [(frame, source)])
         return [] if found and type(value) is float and _is_spelled_out(value, frame) else found
 
-    def of_variable(self, value: Any, frame: FrameType, name: str) -> list[Feeder]:
+    def of_variable(self, value: Any, site: Site | None, frame: FrameType, name: str) -> list[Feeder]:
         use = _running(frame)
-        return self._search(value, list(_behind(frame, use, name, value))) if use else []
+        return self._search(value, site, self._behind(site, frame, use, name, value)) if use else []
 
-    def _search(self, value: Any, pending: list[tuple[FrameType, ast.AST]]) -> list[Feeder]:
+    def _search(self, value: Any, site: Site | None, pending: list[Step]) -> list[Feeder]:
         found: list[Feeder] = []
         for frame, expression in itertools.islice(pending, _MAX_STEPS):
             with Variables(frame) as variables:
-                named = [(name, variables.get(name)) for name in _mentioned(expression, variables)]
-            for name, other in named:
-                items = other[:_MAX_ITEMS] if SORTS[type(other)] is SEQUENCE else [other]
-                fed = [feeder for item in items if item is not value and (feeder := self._feeder(item))]
-                found += [feeder for feeder in fed if feeder not in found]
-                is_recorded = items and len(fed) == len(items) and all("node" in feeder for feeder in fed)
-                if not is_recorded and SORTS[type(other)] is not INT:
-                    pending += [step for step in _behind(frame, expression, name, other) if step not in pending]
+                named = {name: variables.get(name) for name in _mentioned(expression, variables)}
+            fed = {name: self._feeders_in(other, value) for name, other in named.items()}
+            if any(map(any, fed.values())) and (holders := _holders_of(value, named, expression)):
+                # As in `w, b = params`: it was only taken out, and its neighbours did not go into it.
+                fed = {name: [] for name in holders}
+            for name, feeders in fed.items():
+                found += [feeder for feeder in feeders if feeder and feeder not in found]
+                is_recorded = feeders and all(feeder and "node" in feeder for feeder in feeders)
+                if not is_recorded and SORTS[type(named[name])] is not INT:
+                    steps = self._behind(site, frame, expression, name, named[name])
+                    pending += [step for step in steps if step not in pending]
         # `x.T` is linked to `x` by its layout.
         own = self._feeder(value) if found else None
         return [feeder for feeder in found if feeder != own]
+
+    def _behind(self, site: Site | None, frame: FrameType, use: Any, name: str, value: Any) -> list[Step]:
+        """The expressions that gave the variable its value while the recording ran."""
+        passes = self._recorder.passes.get(site)
+        now = passes.count if passes else 0
+        # The end of a loop's body made it only if the pass before had such a value too.
+        carried = self._visits.get((site, use, name)) == now - 1
+        self._visits[site, use, name] = now
+        writers, is_parameter = _writers(frame.f_code.co_filename, use, name, carried)
+        passed = _passed_as(frame, name) if is_parameter and SORTS[type(value)] <= SEQUENCE else None
+        return [*((frame, writer) for writer in writers), *([passed] if passed else [])]
+
+    def _feeders_in(self, variable: Any, value: Any) -> list[Feeder | None]:
+        items = variable[:_MAX_ITEMS] if SORTS[type(variable)] is SEQUENCE else [variable]
+        return [None if item is value else self._feeder(item) for item in items]
 
     def _feeder(self, value: Any) -> Feeder | None:
         sort = SORTS[type(value)]
@@ -76,17 +99,21 @@ def _is_spelled_out(number: float, frame: FrameType | None) -> bool:
     return frame is not None or not math.isfinite(number)
 
 
-def _behind(frame: FrameType, use: Any, name: str, value: Any) -> Iterator[tuple[FrameType, ast.AST]]:
-    """The expressions that gave the variable its value while the recording ran."""
-    writers, is_parameter = _writers(frame.f_code.co_filename, use, name)
-    yield from ((frame, writer) for writer in writers)
+def _holders_of(value: Any, named: dict[str, Any], expression: ast.AST) -> list[str]:
+    """The variables that the expression took the value from. In `x = kernel(x, w)`, `x` has it only now."""
+    computes = any(isinstance(part, ast.Call) for part in ast.walk(expression))
+    inside = [name for name, other in named.items() if any(item is value for item in contents([other], tables=False))]
+    return [name for name in inside if not (computes and named[name] is value)]
+
+
+def _passed_as(frame: FrameType, name: str) -> Step | None:
     caller = frame.f_back
-    if is_parameter and caller and isinstance(call := _running(caller), ast.Call):
-        parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
-        positional = parameters[parameters[:1] in (("self",), ("cls",)) :]
-        given = dict(zip(positional, call.args, strict=False)) | {each.arg: each.value for each in call.keywords}
-        if name in given and SORTS[type(value)] <= SEQUENCE and _calls(caller, call, frame.f_code):
-            yield caller, given[name]
+    if caller is None or not isinstance(call := _running(caller), ast.Call) or not _calls(caller, call, frame.f_code):
+        return None
+    parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+    positional = parameters[parameters[:1] in (("self",), ("cls",)) :]
+    given = dict(zip(positional, call.args, strict=False)) | {each.arg: each.value for each in call.keywords}
+    return (caller, given[name]) if name in given else None
 
 
 def _calls(caller: FrameType, call: ast.Call, code: CodeType) -> bool:
@@ -97,7 +124,7 @@ def _calls(caller: FrameType, call: ast.Call, code: CodeType) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
+def _writers(file: str, use: Any, name: str, carried: bool) -> tuple[list[ast.AST], bool]:
     """Back to an assignment that must have run; and whether there is none, so that a caller may have passed it."""
     path = syntax.statements_around(file, use.lineno, use.col_offset)
     scope: ast.AST = syntax.scope_of(file, path)
@@ -108,7 +135,7 @@ def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
         return [], False
     here = statements.index(path[-1])
     order = statements[:here][::-1]
-    for loop in (each for each in inner if isinstance(each, ast.For | ast.While) and each in order):
+    for loop in (each for each in inner if carried and isinstance(each, ast.For | ast.While) and each in order):
         # On a later pass, the end of the loop's body has run too.
         order[order.index(loop) : order.index(loop)] = [s for s in syntax.statements_in(loop) if s in statements[here:]]
     certain = {s for each in (scope, *inner) for block in syntax.blocks(each) if set(block) & set(path) for s in block}
@@ -121,7 +148,7 @@ def _writers(file: str, use: Any, name: str) -> tuple[list[ast.AST], bool]:
             if is_earlier and statement in certain and not isinstance(statement, ast.AugAssign):
                 return writers, False
         elif isinstance(statement, ast.Expr) and isinstance(written, ast.Call) and _may_fill(written, name):
-            writers.append(written)
+            writers += [*written.args, *written.keywords]
     return writers, recording is None
 
 

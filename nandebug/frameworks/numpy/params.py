@@ -18,8 +18,9 @@ from nandebug.frameworks.numpy import feeders
 from nandebug.frameworks.numpy.calls import Call
 from nandebug.frameworks.numpy.memory import Entry, Held, Memory, root_of
 from nandebug.frameworks.numpy.values import ARRAY, FLOAT, SEQUENCE, SORTS, plain
-from nandebug.graph import Node
-from nandebug.recording.frames import user_frames
+from nandebug.graph import Node, Site
+from nandebug.recording.frames import point_of, user_frames
+from nandebug.recording.places import callee_of, place_of
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import is_inexact
 
@@ -35,7 +36,7 @@ class Params:
         self._recorder = recorder
         self._memory = memory
         self._blocks = itertools.count()
-        self._feeders = feeders.Feeders(memory, self._block)
+        self._feeders = feeders.Feeders(recorder, memory, self._block)
 
     def note_layout(self, node: Node, value: Any) -> None:
         """Where the value's elements lie in their block of memory, which is all that links `x.T` to `x`."""
@@ -75,18 +76,20 @@ class Params:
         passes = self._recorder.passes.get(node.site)
         if passes and passes.count > 1 and call.place.direct:
             _set(node, "pass", passes.count)
+        if not node.shape and call.place.direct and (variable := _returned_to(call.place.site, call.frame)):
+            _set(node, "returned_to", variable)
 
     def note_input(self, node: Node, value: Any, frame: FrameType | None) -> None:
         """For a value that no hook saw made, and that the user's variable `node.name` holds."""
         user = next(user_frames(frame), None)
         if node.name and user and _is_unexplained(node):
-            _set(node, "fed", self._feeders.of_variable(value, user, node.name))
+            _set(node, "fed", self._feeders.of_variable(value, node.site, user, node.name))
 
     def note_named(self, node: Node, value: Any, frame: FrameType) -> None:
         """For the argument of `nandebug.name`."""
         frame, positional, _ = feeders.written_arguments(frame, 2)
         if positional and _is_unexplained(node):
-            _set(node, "fed", self._feeders.of(value, frame, positional[0]))
+            _set(node, "fed", self._feeders.of(value, node.site, frame, positional[0]))
 
     def _look_behind(self, value: Any, source: Any, frame: FrameType, node: Node, operands: dict[int, int]) -> None:
         """Note what went unseen into an argument, whose expression is `source`."""
@@ -95,7 +98,7 @@ class Params:
             return
         if id(value) in operands:
             if _is_unexplained(operand := node.operands[operands[id(value)]]):
-                _set(operand, "fed", self._feeders.of(value, frame, source))
+                _set(operand, "fed", self._feeders.of(value, node.site, frame, source))
         elif sort is SEQUENCE and isinstance(source, ast.List | ast.Tuple) and len(source.elts) == len(value):
             for item, element in zip(value, source.elts, strict=True):
                 self._look_behind(item, element, frame, node, operands)
@@ -103,7 +106,7 @@ class Params:
             leaves = list(itertools.islice(_leaves(value), _LONG_LIST))
             if known := [leaf for leaf in leaves if id(leaf) in operands]:
                 self._look_behind(known[0], source, frame, node, operands)
-            elif float in map(type, leaves) and (found := self._feeders.of(value, frame, source)):
+            elif float in map(type, leaves) and (found := self._feeders.of(value, node.site, frame, source)):
                 _set(node, "fed", [*(node.params or {}).get("fed", ()), *found])
 
     def _block(self, array: Any) -> int:
@@ -157,6 +160,26 @@ def _is_unexplained(node: Node) -> bool:
     """Zeros that are still zeros came from nowhere. Anything else that has not been looked behind may have."""
     written = node.op in _FROM_NOWHERE and (node.op != "zeros" or node.norm != 0)
     return written and is_inexact(node.dtype) and "fed" not in (node.params or ())
+
+
+def _returned_to(site: Site, frame: FrameType) -> str | None:
+    """`loss` in `loss = objective(w)`, for the op whose value `objective` returns."""
+    frames = itertools.islice(user_frames(frame), 1, None)
+    while _is_returned(site):
+        caller = next(frames, None)
+        place = caller and place_of(caller, point_of(caller))
+        if place is None or callee_of(place.site) != site.function:
+            break
+        if place.site.target:
+            return place.site.target
+        site = place.site
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _is_returned(site: Site) -> bool:
+    around = site.source[: site.start].strip(), site.source[site.end :].partition("#")[0].strip()
+    return around in (("return", ""), ("return float(", ")"), ("return", ".item()"))
 
 
 def _has_float(argument: Any) -> bool:
