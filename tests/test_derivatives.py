@@ -5,6 +5,7 @@ import math
 import time
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
@@ -327,6 +328,8 @@ def test_a_derivative_overflows_in_its_own_type(recorded):
     graph = recorded("loss = np.log(x).sum()", [1e-6], np.float16)
     assert culprit(nandebug.grad(graph, "loss", "x"))["kind"] == "inf"
     assert gradient(recorded("loss = np.log(x).sum()", [1e-6], np.float32)) == pytest.approx(1e6)
+    found = gradient(recorded("loss = x @ x", [1, 2], ml_dtypes.bfloat16))
+    assert (found.dtype.name, found.tolist()) == ("bfloat16", [2, 4])
 
 
 def test_a_view_is_differentiated_by_its_elements(recorded):

@@ -22,6 +22,7 @@ from nandebug.recording import flow
 from nandebug.recording.scan import SMALL, is_inexact
 
 _UNSEEN = "code that cannot be seen, such as a compiled function or arithmetic on Python's own floats"
+_POINTWISE = (*elementwise.PARTIALS, "numpy.where", "numpy.clip", "numpy.ndarray.astype")
 
 
 class Seed(NamedTuple):
@@ -42,12 +43,18 @@ def blaming(node: Node) -> Iterator[None]:
         raise refusal(node, reason) from None
     except (DerivativeError, GraphFileError):
         raise
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
+    except MemoryError:
+        raise refusal(node, "its derivative does not fit in memory") from None
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
         raise refusal(node, "there is no rule for it with these arguments") from error
 
 
 class Tape:
     def __init__(self, work: Workspace, result: Node, sources: Sequence[Node]) -> None:
+        if result.site and result.site.framework != "numpy":
+            # Its operands may not lead back to the sources at all, and that must not pass for a zero.
+            with blaming(result):
+                _check_kind(result)
         self._work = work
         self._nodes = [node for node in work.forward.copies.values() if node.id <= result.id]
         self._blocks: dict[Node, Node] = {}  # the stand-in for the block of each input that shares one
@@ -79,7 +86,7 @@ class Tape:
         for node in self._nodes:
             if not (node.number_type is None or is_inexact(node.dtype)):
                 continue
-            fed = [by_id.get(each.get("node")) or blocks.get(each.get("block")) for each in _param(node, "fed") or ()]
+            fed = _feeders(node, by_id, blocks) if _param(node, "fed") else []
             if feeder := next((each for each in fed if each and (each in active or each in sources)), None):
                 what = "it was made" if not node.operands or node.op == "input" else "a number in it was made"
                 found[node] = refusal(node, f"{what} from {described(feeder)} by {_UNSEEN}")
@@ -182,7 +189,7 @@ class Tape:
                 raise NoRule(f"{described(source)} had been changed by {_UNSEEN}")
 
     def _routes_of(self, node: Node) -> Routes:
-        if _param(node, "function") in (*elementwise.PARTIALS, "numpy.where", "numpy.clip", "numpy.ndarray.astype"):
+        if _param(node, "function") in _POINTWISE:
             every = np.arange(node.size)
             fitting = [operand for operand in node.operands if operand.origins and operand.size <= node.size]
             positions = (np.broadcast_to(np.arange(each.size).reshape(each.shape), node.shape) for each in fitting)
@@ -205,7 +212,12 @@ def _param(node: Node, key: str) -> Any:
 
 
 def _block_of(node: Node) -> int | None:
-    return _param(node, "block")  # type: ignore[no-any-return]
+    return serial if type(serial := _param(node, "block")) is int else None
+
+
+def _feeders(node: Node, by_id: dict[int, Node], by_block: dict[int | None, Node]) -> list[Node | None]:
+    with blaming(node):
+        return [by_id.get(each.get("node")) or by_block.get(each.get("block")) for each in _param(node, "fed")]
 
 
 def operands_of(derivative: Derivative) -> list[Node]:

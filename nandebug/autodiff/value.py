@@ -10,6 +10,7 @@ from nandebug.graph import Node
 from nandebug.graph.values import Array
 from nandebug.recording import flow
 from nandebug.recording.flow import Elements, Flow, Term
+from nandebug.recording.scan import widen
 
 if TYPE_CHECKING:
     from nandebug.autodiff.workspace import Workspace
@@ -118,7 +119,10 @@ def raw(argument: Any) -> Any:
 def einsum(op: str, terms: Sequence[tuple[Value, Sequence[Hashable]]], axes: Sequence[Hashable]) -> Value:
     """Each term is a value and the names of its axes. `axes` are the output's."""
     numbers = {name: number for number, name in enumerate({name: None for _, own in terms for name in own})}
-    interleaved = [part for value, own in terms for part in (value.elements.values, [numbers[name] for name in own])]
+    # `einsum` does not take bfloat16 and its kin.
+    arrays = [widen(array) if array.dtype.isbuiltin == 2 else array for array in (v.elements.values for v, _ in terms)]
+    subscripts = [[numbers[name] for name in own] for _, own in terms]
+    interleaved = [part for pair in zip(arrays, subscripts, strict=True) for part in pair]
     # Planning costs more than a small product does.
     planned = any(value.array.size > 4096 for value, _ in terms) or len(terms) > 2
     array = np.einsum(*interleaved, [numbers[name] for name in axes], optimize=planned)

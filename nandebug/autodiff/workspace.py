@@ -77,7 +77,7 @@ class Workspace:
         elements = self.builder.op(op, [operand.elements for operand in operands], array, self._next_site(), followed)
         if elements.taint and elements.node:
             for origin in self.builder.made:
-                origin.iteration = (self._node.params or {}).get("pass", 1)
+                origin.iteration = int((self._node.params or {}).get("pass", 1))
             note_unselected(elements.node)
         return self.holding(elements)
 
