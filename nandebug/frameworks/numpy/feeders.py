@@ -74,7 +74,9 @@ class Feeders:
         # The end of a loop's body made it only if the pass before had such a value too.
         carried = self._visits.get((site, use, name)) == now - 1
         self._visits[site, use, name] = now
-        writers, is_parameter = _writers(frame.f_code.co_filename, use, name, carried)
+        entry = self._memory.find(value)
+        is_buffer = entry is not None and (entry.root or entry).born is not None
+        writers, is_parameter = _writers(frame.f_code.co_filename, use, name, carried, is_buffer)
         passed = _passed_as(frame, name) if is_parameter and SORTS[type(value)] <= SEQUENCE else None
         return [*((frame, writer) for writer in writers), *([passed] if passed else [])]
 
@@ -124,7 +126,7 @@ def _calls(caller: FrameType, call: ast.Call, code: CodeType) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _writers(file: str, use: Any, name: str, carried: bool) -> tuple[list[ast.AST], bool]:
+def _writers(file: str, use: Any, name: str, carried: bool, is_buffer: bool) -> tuple[list[ast.AST], bool]:
     """Back to an assignment that must have run; and whether there is none, so that a caller may have passed it."""
     path = syntax.statements_around(file, use.lineno, use.col_offset)
     scope: ast.AST = syntax.scope_of(file, path)
@@ -147,16 +149,16 @@ def _writers(file: str, use: Any, name: str, carried: bool) -> tuple[list[ast.AS
             is_earlier = statements.index(statement) < here
             if is_earlier and statement in certain and not isinstance(statement, ast.AugAssign):
                 return writers, False
-        elif isinstance(statement, ast.Expr) and isinstance(written, ast.Call) and _may_fill(written, name):
+        elif isinstance(statement, ast.Expr) and isinstance(written, ast.Call) and _may_fill(written, name, is_buffer):
             writers += [*written.args, *written.keywords]
     return writers, recording is None
 
 
-def _may_fill(call: ast.Call, name: str) -> bool:
-    """As `terms.append(t)` and `kernel(x, out)` do."""
+def _may_fill(call: ast.Call, name: str, is_buffer: bool) -> bool:
+    """As `terms.append(t)` and `kernel(x, out)` do, where `out` came from `np.empty` or `np.zeros`."""
     callee = syntax.dotted(call.func) or ""
     last = [*call.args[1:][-1:], *(keyword.value for keyword in call.keywords if keyword.arg == "out")]
-    return callee in (f"{name}.append", f"{name}.extend") or name in map(syntax.dotted, last)
+    return callee in (f"{name}.append", f"{name}.extend") or (is_buffer and name in map(syntax.dotted, last))
 
 
 def _is_recording(statement: ast.stmt) -> bool:
