@@ -84,7 +84,7 @@ def invented(kind, rng, name):
         case inspect.CollectionType():
             return [invented(kind.item_type, rng, name) for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 9]))]
         case inspect.DictType():
-            return {rng.choice(["axis", "shape", "key", "fed"]): rng.choice([*INTEGERS, *TEXTS, None, [[0]], {}])}
+            return {rng.choice(["function", "args", "kwargs", "fed"]): changed_params(None, rng)}
         case inspect.StructType():
             fields = [field for field in kind.fields if field.required or kind.array_like or rng.choice([0, 0, 1])]
             made = {field.name: invented(field.type, rng, field.name) for field in fields}
@@ -92,12 +92,24 @@ def invented(kind, rng, name):
     return None
 
 
+def changed_params(value, rng):
+    if isinstance(value, dict | list) and value and rng.randrange(5):
+        key, value = rng.choice(list(value if isinstance(value, dict) else range(len(value)))), value.copy()
+        value[key] = changed_params(value[key], rng)
+        return value
+    return rng.choice([*INTEGERS, *TEXTS[:4], 0.5, None, True, [], [[0]], {}, {"operand": rng.choice(INTEGERS)}])
+
+
 def changed(value, kind, rng, name=""):
     """With one thing in it replaced."""
     if isinstance(kind, inspect.UnionType) and value is not None and rng.randrange(4):
         kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
+    if isinstance(kind, inspect.DictType) and value:
+        return changed_params(value, rng)
     if isinstance(kind, inspect.StructType) and isinstance(value, dict):
-        often = [field for field in kind.fields if field.name in ("nodes", "origins", "sites", "evidence", "op")]
+        often = [
+            field for field in kind.fields if field.name in ("nodes", "origins", "sites", "evidence", "op", "params")
+        ]
         field = rng.choice([*kind.fields, *often * 4])
         return value | {field.name: changed(value.get(field.name), field.type, rng, field.name)}
     if isinstance(kind, inspect.CollectionType | inspect.StructType) and value and rng.randrange(12):
