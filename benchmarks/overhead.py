@@ -6,12 +6,11 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import contextlib
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
-from timing import best_times
+from timing import best_of, best_times, print_head
 
 import nandebug
 
@@ -32,6 +31,24 @@ def mlp(size, steps):
             w1 -= 1e-3 * (x.T @ back)
 
     return block
+
+
+def pytensor_ratio(size, steps):
+    """The same MLP under PyTensor's `NanGuardMode`, against the same PyTensor function without it."""
+    import pytensor
+    import pytensor.tensor as pt
+    from pytensor.compile.debug.nanguardmode import NanGuardMode
+
+    x, y = map(pytensor.shared, rng.normal(size=(2, size, size)))
+    w1, w2 = map(pytensor.shared, rng.normal(0, size**-0.5, (2, size, size)))
+    hidden = pt.tanh(x @ w1)
+    error = (hidden @ w2 - y) / size
+    back = (error @ w2.T) * (1 - hidden**2)
+    updates = {w2: w2 - 1e-3 * (hidden.T @ error), w1: w1 - 1e-3 * (x.T @ back)}
+    modes = None, NanGuardMode(nan_is_error=True, inf_is_error=True, big_is_error=False)
+    functions = [pytensor.function([], [], updates=updates, mode=mode) for mode in modes]
+    plain, guarded = best_of([lambda f=f: [f() for _ in range(steps)] for f in functions])
+    return f"{guarded / plain:.2f}×"
 
 
 def stencil(size, steps):
@@ -90,13 +107,14 @@ STEPS = {
     "scikit-learn fit, 20,000 rows": lambda: classifier(20_000),
     "one small op": lambda: lambda: np.ones(1),
 }
+PYTENSOR = {"MLP, 32 × 32, 200 steps": (32, 200), "MLP, 1024 × 1024": (1024, 1)}
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("error")
-    print("| step | bare | `watch` | `record` |\n| --- | --- | --- | --- |")
+    print_head("Step", "Bare", "`watch`", "`record`", "`NanGuardMode`")
     for title, make in STEPS.items():
         if all(word in title for word in sys.argv[1:]):
-            bare, *others = best_times(make(), [contextlib.nullcontext, nandebug.watch, nandebug.record])
+            bare, *others = best_times(make(), [contextlib.nullcontext, nandebug.watch, nandebug.record], 15)
             cells = [f"{each / bare:.2f}×" if bare > 1e-4 else f"{each * 1e3:.2f} ms" for each in others]
+            cells.append(pytensor_ratio(*PYTENSOR[title]) if title in PYTENSOR else "")
             print(f"| {title} | {bare * 1e3:.3g} ms | {' | '.join(cells)} |")

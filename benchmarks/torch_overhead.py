@@ -1,12 +1,11 @@
-"""Time PyTorch training steps bare, under `watch` and under `detect_anomaly`, in turn. Usage: [DEVICE]"""
+"""Time PyTorch training steps bare, under nandebug and under its peers, in turn. Usage: [DEVICE]"""
 
-import contextlib
 import sys
 import warnings
 
 import torch
 import torch.nn.functional as F
-from timing import best_times
+from timing import best_of, inside, print_head
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -50,6 +49,10 @@ def masked_attention():
     return net, loss
 
 
+STEPS = {"Small MLP": mlp, "Convolutional network": convnet, "GPT-2, 4 layers": gpt2}
+STEPS["Attention with a -Inf mask"] = masked_attention
+
+
 def training_step(make):
     net, loss = make()
     optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4)
@@ -64,12 +67,24 @@ def training_step(make):
     return step
 
 
+def in_blocks(context, step, count):
+    return inside(context, lambda: [step() for _ in range(count)])
+
+
 if __name__ == "__main__":
+    import sherlorch
+
     warnings.filterwarnings("ignore", "Anomaly Detection")
     torch.set_num_threads(1)
-    print("| step | bare | `watch` | `detect_anomaly` |\n| --- | --- | --- | --- |")
-    for make in (mlp, convnet, gpt2, masked_attention):
+    print_head("Step", "Bare", "`guard`", "`watch`", "`watch`, 10 steps a block", "`detect_anomaly`", "sherlorch")
+    for title, make in STEPS.items():
         with torch.device(DEVICE):
             step = training_step(make)
-        bare, *others = best_times(step, [contextlib.nullcontext, nandebug.watch, torch.autograd.detect_anomaly])
-        print(f"| {make.__name__} | {bare * 1e3:.3g} ms | {' | '.join(f'{each / bare:.2f}×' for each in others)} |")
+        guarded = nandebug.guard(step)
+        guarded()
+        assert guarded.watching is None, guarded.watching
+        ways = [step, guarded, inside(nandebug.watch, step), in_blocks(nandebug.watch, step, 10)]
+        ways += [inside(torch.autograd.detect_anomaly, step), inside(sherlorch.trace, step)]
+        bare, *others = best_of(ways, rounds=100 if make is mlp else 12)
+        others[2] /= 10
+        print(f"| {title} | {bare * 1e3:.3g} ms | {' | '.join(f'{each / bare:.2f}×' for each in others)} |")

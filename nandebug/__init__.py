@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nandebug.api import allow, check, check_array, name, record, watch
+    from nandebug.derivatives import DerivativeError, grad, jvp
     from nandebug.errors import GraphFileError, NonFiniteError, NonFiniteWarning, UncheckedWarning
     from nandebug.graph import Graph, Node, load
     from nandebug.guarding.guard import guard
+    from nandebug.models import from_pytensor
     from nandebug.render.tree import debugprint
     from nandebug.report import Report
 
 __all__ = [
+    "DerivativeError",
     "Graph",
     "GraphFileError",
     "Node",
@@ -26,7 +29,10 @@ __all__ = [
     "check",
     "check_array",
     "debugprint",
+    "from_pytensor",
+    "grad",
     "guard",
+    "jvp",
     "load",
     "name",
     "record",

@@ -228,7 +228,7 @@ def test_a_fault_that_does_not_come_again_is_still_raised():
 
 
 def test_the_steps_own_exception_gets_the_diagnosis():
-    step = nandebug.guard(lambda x: torch.distributions.Normal(x.sqrt(), 1).mean)
+    step = nandebug.guard(lambda x: torch.distributions.Normal(x.sqrt(), 1, validate_args=True).mean)
     step(GOOD)
     with pytest.raises(ValueError, match="Expected parameter loc") as raised:
         step(spoiled())

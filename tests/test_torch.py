@@ -278,5 +278,5 @@ def test_nested_recordings_and_name(device):
 
 def test_a_crash_gains_the_diagnosis(device):
     with pytest.raises(ValueError) as raised, nandebug.watch():
-        torch.distributions.Normal(torch.tensor([-1.0]).log(), 1)
+        torch.distributions.Normal(torch.tensor([-1.0]).log(), 1, validate_args=True)
     assert "log of a number below 0" in raised.value.__notes__[0]

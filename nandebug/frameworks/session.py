@@ -55,14 +55,17 @@ class Session:
         self._recorder.strict = strict
         self._observer = Observer(self._recorder)
         self.graph = Graph()
+        self._has_bad_result = True
         self._undo: list[Callable[[], None]] = []
         # Ctrl-C can fall on the first instruction of `__exit__`, where no `try` can catch it.
         self._backstop = weakref.finalize(self, _detach, self._observer, self._undo)
 
     @property
     def is_plainly_clean(self) -> bool:
-        """Ops ran, all were seen, and none met a NaN or an Inf."""
-        return bool(self._recorder.ops) and not (self._recorder.first_origins or self._recorder.unchecked)
+        """Ops ran, all were seen, and no NaN or Inf reached a result."""
+        recorder = self._recorder
+        suspect = recorder.first_origins and (recorder.strict or self._has_bad_result)
+        return bool(recorder.ops) and not (suspect or recorder.unchecked)
 
     def start(self) -> None:
         observer = self._observer
@@ -133,7 +136,9 @@ class Session:
                 observer.closed = True
                 unrecorded(observer.close, frame, error, kept)
                 # Put together when first looked at, which a clean step under `watch` never is.
-                self.graph.follow(partial(assemble, self._recorder, observer.ledger.results()), final=True)
+                results = observer.ledger.results()
+                self._has_bad_result = any(result.node.origins for _, result in results)
+                self.graph.follow(partial(assemble, self._recorder, results), final=True)
         finally:
             self._detach()
         return self.graph

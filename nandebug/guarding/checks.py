@@ -65,6 +65,7 @@ class Checks:
     def __init__(self, plan: Plan, call: tuple[Any, ...], infs: bool) -> None:
         self._plan, self._call, self._infs = plan, call, infs
         self._unchecked: Any = None  # the optimizer that stepped last, if its work has not been looked at
+        self._saw_huge = False
         self.updates = 0
         self.surprised = False  # the step did what its plan does not cover
         holders = (holder for _, holder in follow_all(call, plan.holders))
@@ -98,10 +99,14 @@ class Checks:
     def _check(self, candidates: list[_Candidate]) -> None:
         native, optimizer, self._unchecked = self._plan.native, self._unchecked, None
         if optimizer is not None:
-            written = native.weights_of(optimizer) + native.state_of(optimizer)
+            written = native.weights_of(optimizer)
+            # Its state goes bad beside finite weights only where a gradient's square overflows.
+            if self._saw_huge or any(map(native.is_narrow, written)):
+                written += native.state_of(optimizer)
             candidates = [*(("update", each, each) for each in written), *candidates]
         tensors = [n for n, (_, value, _) in enumerate(candidates) if native and native.is_tensor(value)]
         suspects = native.suspects([candidates[n][1] for n in tensors]) if tensors else ()
+        self._saw_huge |= bool(suspects)
         clean = set(tensors) - {tensors[n] for n in suspects}
         for position, (stage, value, owner) in enumerate(candidates):
             numbers = None if position in clean else self._bad_numbers(value, self._infs or stage == "gradients")

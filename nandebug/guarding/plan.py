@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from nandebug.frameworks.numpy.values import OTHER, SORTS, SPARSE
 from nandebug.guarding import effects, state
 from nandebug.guarding.reach import Found, Path, TooLarge, reach
+from nandebug.recording.scan import scan
 
 MAX_NOTED_ITEMS = 2000  # a longer list is a log, and is not copied before each call
 MAX_NOTED_ELEMENTS = 1 << 24
@@ -30,6 +32,7 @@ class Plan:
     native: Any  # `frameworks.torch.native`, or None
     holders: list[Path] = field(default_factory=list)  # containers that the step changes
     generators: list[Path] = field(default_factory=list)
+    random_modules: list[Any] = field(default_factory=list)  # whose global generators it may draw from
     noted: list[Path] = field(default_factory=list)  # tensors that it may overwrite before a check fails
     checked: list[Path] = field(default_factory=list)  # buffers, and the other tensors that it writes
     leaves: list[Path] = field(default_factory=list)  # tensors that get gradients
@@ -51,6 +54,7 @@ class Probe:
         self._gradients = [each.value.grad for each in self._tensors(self._before) if each.value.is_leaf]
         self._written: dict[int, tuple[Any, bool]] = {}  # each storage, and whether an optimizer had stepped by then
         self._stepping = False
+        self._random = state.global_random_states()
         for found in self._before:
             if isinstance(found.value, io.IOBase) and found.value not in (sys.stdout, sys.stderr):
                 self._object(f"uses the open file `{found.name}`")
@@ -101,12 +105,16 @@ class Probe:
             if state.fingerprint(found.value) != fingerprint:
                 self._object(f"changes the NumPy array `{found.name}`")
         for found, contents in self._contents:
-            if contents.changed():
+            if contents.changed() and not any(found.value is each.state for each in self._plan.optimizers):
                 self._note_holder(found, contents)
                 returned = returned + [value for _, value in contents.additions()]
         if not all(map(self._can_check, returned)):
             self._object("returns or keeps a value that only the recorder can check")
         self._plan.generators = [found.path for found in after if state.is_generator(found.value)]
+        packages = {found.value.__name__ for found in after if type(found.value) is ModuleType}
+        for module, now in state.global_random_states().items():
+            if now != self._random[module] or packages & {module.__name__, module.__name__.partition(".")[0]}:
+                self._plan.random_modules.append(module)
         if self._native:
             self._note_tensors(self._tensors(after))
         return None if self.obstacle or self._native is not torch_side("native") else self._plan
@@ -148,7 +156,7 @@ class Probe:
                 plan.noted.append(found.path)
                 size += tensor.numel()
             # A mask that a buffer has always held is not news.
-            if tensor.is_floating_point() and (after_step is not None or not native.suspects([tensor])):
+            if tensor.is_floating_point() and (after_step is not None or scan(native.numbers_of(tensor)) is not None):
                 plan.checked.append(found.path)
         if unplaced:
             self._object("writes to a tensor that it reaches through a library")

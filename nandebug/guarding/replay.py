@@ -27,7 +27,9 @@ class Start:
 
     def __init__(self, plan: Plan, call: tuple[Any, ...], checks: Checks) -> None:
         self._undo: list[state.Undo] = [contents.restore for contents in checks.contents]
-        self._undo += state.random_state(generator for _, generator in follow_all(call, plan.generators))
+        self._undo += state.random_state(
+            [*plan.random_modules, *(each for _, each in follow_all(call, plan.generators))]
+        )
         self._versions = []
         if native := plan.native:
             self._undo += native.random_state()
@@ -84,7 +86,7 @@ def _prevent(effect: str) -> None:
 def _undo_at_exit(stack: contextlib.ExitStack, plan: Plan, call: tuple[Any, ...]) -> None:
     values = [found.value for found in reach(call)]
     undo: list[state.Undo] = [state.Contents(value).restore for value in values if isinstance(value, state.HOLDERS)]
-    undo += state.random_state(filter(state.is_generator, values))
+    undo += state.random_state([*state.global_random_states(), *filter(state.is_generator, values)])
     undo += state.array_contents(filter(state.is_writable_array, values))
     for step in undo:
         stack.callback(step)

@@ -1,5 +1,6 @@
 """Python's, NumPy's and torch's state, noted so that it can be put back."""
 
+import pickle
 import random
 import zlib
 from collections import deque
@@ -63,7 +64,7 @@ class Contents:
 
 def _contents(holder: Any) -> Any:
     if isinstance(holder, dict):
-        return dict(dict.items(holder))
+        return dict.copy(holder)
     if not isinstance(holder, CellType):
         return list(holder)
     try:
@@ -80,9 +81,8 @@ def is_generator(value: Any) -> bool:
 
 
 def random_state(generators: Iterable[Any]) -> list[Undo]:
-    """Of these, and of Python's and NumPy's global ones."""
-    undo: list[Undo] = [partial(random.setstate, random.getstate())]
-    for each in (*generators, np.random):
+    undo: list[Undo] = []
+    for each in generators:
         if isinstance(each, np.random.Generator):
             undo.append(partial(setattr, each.bit_generator, "state", each.bit_generator.state))
         elif hasattr(each, "getstate"):
@@ -90,6 +90,11 @@ def random_state(generators: Iterable[Any]) -> list[Undo]:
         else:
             undo.append(partial(each.set_state, each.get_state()))
     return undo
+
+
+def global_random_states() -> dict[Any, object]:
+    """By module, in a form that can be compared."""
+    return {random: random.getstate(), np.random: pickle.dumps(np.random.get_state(legacy=False))}
 
 
 def is_writable_array(value: Any) -> bool:

@@ -24,6 +24,7 @@ _NON_FINITE_WORD = re.compile(r"(?<![a-z])(nan|inf|infty|infinity)(?![a-z_])", r
 _COMMENT = re.compile(r"#[^\n\"']*$", re.MULTILINE)
 _INSTALL_FOLDER = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 _COMPILED = ("cython_function_or_method", "fused_cython_function", "method_descriptor", "builtin_function_or_method")
+_codes, _USER, _LIBRARY = CODES.get, Role.USER, Role.LIBRARY
 
 
 class Place:
@@ -56,23 +57,43 @@ def writes_non_finite(source: str) -> bool:
     return _NON_FINITE_WORD.search(_COMMENT.sub("", source).replace("equal_nan", "")) is not None
 
 
-def place_of(frame: FrameType, point: Point) -> Place | None:
-    """Where an op called from `frame` is blamed. None for our own ops, and while a library is being imported."""
-    if point.role is Role.USER:
-        place: Place | None = point.places.get(None)
-        if place is not None:
-            return place
+# A running frame, the outermost of the library's frames above it, and the user's frame above those.
+Trail = tuple[FrameType, FrameType | None, FrameType | None]
+
+
+def trail_from(frame: FrameType, known: Trail | None) -> Trail | None:
+    """For ops that will run beneath this frame, so that each need not walk the whole stack."""
+    found = _walk_up(frame, known)
+    return None if found is None else (frame, found[1], found[2])
+
+
+def _walk_up(user: FrameType | None, known: Trail | None) -> tuple[FrameType | None, ...] | None:
     inner = entry = None
-    user: FrameType | None = frame
+    last = known and known[0]
     while user is not None:
-        role = (CODES.get(id(user.f_code)) or code_of(user)).role
-        if role is Role.USER:
-            break
-        if role is Role.LIBRARY:
+        if user is last and known:
+            return inner, known[1] or entry, known[2]
+        role = (_codes(id(user.f_code)) or code_of(user)).role
+        if role is _LIBRARY:
             inner, entry = inner or user, user
+        elif role is _USER:
+            break
         elif role is Role.UNRECORDED:
             return None
         user = user.f_back
+    return inner, entry, user
+
+
+def place_of(frame: FrameType, point: Point, known: Trail | None = None) -> Place | None:
+    """Where an op called from `frame` is blamed. None for our own ops, and while a library is being imported."""
+    if point.role is _USER:
+        place: Place | None = point.places.get(None)
+        if place is not None:
+            return place
+    found = _walk_up(frame, known)
+    if found is None:
+        return None
+    inner, entry, user = found
     if user is None:
         # An installed program, or a thread that runs a library's function: there is no better line.
         user, inner, entry = inner or frame, None, None

@@ -138,7 +138,7 @@ class Recorder:
             alike = [operands for operands in history if len(operands) == len(node.operands)]
             for item in origin.evidence:
                 if item.position is not None and len(alike) > 1:
-                    item.run_up = [_root_mean_square(operands[item.position]) for operands in alike]
+                    item.run_up = [root_mean_square(operands[item.position]) for operands in alike]
         if self.first_origins.setdefault(origin.key, origin) is origin:
             pin([origin])
             if self.on_event:
@@ -180,7 +180,7 @@ def pin(origins: Iterable[Origin]) -> None:
         level = {operand for node in level for operand in node.operands}
 
 
-def _root_mean_square(node: Node) -> float | None:
+def root_mean_square(node: Node) -> float | None:
     if node.norm is None or node.norm == math.inf or not node.size:
         return None
     return node.norm / math.sqrt(node.size)

@@ -145,7 +145,8 @@ class Inputs:
             return None
         owner = entry.root()
         sharing = (other for other in named if SORTS[type(other)] in (ARRAY, SPARSE) and root_of(other) is owner)
-        parent = next((other for other in sharing if plain(other).size >= plain(value).size), None)
+        around = (other for other in sharing if np.may_share_memory(plain(other), plain(value)))
+        parent = next((other for other in around if plain(other).size >= plain(value).size), None)
         return None if parent is None else self.holder(parent, lazily=True).node
 
     def variables(self) -> list[tuple[str, Any]]:
@@ -178,9 +179,9 @@ class Inputs:
     def _check_kept(self, entry: Entry, value: Any) -> None:
         """Unseen code, such as a shuffle, may have changed the numbers since the test value was taken."""
         kept, array = entry.node.kept, plain(value)
-        if isinstance(kept, Patch):
+        if isinstance(kept, Patch) and (array.shape, number_type(array)) == (entry.node.shape, entry.node.number_type):
             self.keep(entry.node, value)
-        elif type(kept) is np.ndarray and not _same_numbers(kept, array):
+        elif isinstance(kept, Patch) or (type(kept) is np.ndarray and not _same_numbers(kept, array)):
             self.examine(entry, value, changed=True)
 
     def labels(self, entry: Entry, array: Array, kinds: Array) -> Taint:

@@ -195,6 +195,7 @@ class Write:
         observer.trace(call, arguments, node, region, flow)
         for origin in {made for each in node.origins for made in (each, each.inf) if made and made.node is node}:
             origin.index = tuple(map(int, np.unravel_index(positions[origin.index], array.shape)))
+            origin.count = min(origin.count, distinct.size)
         taint = region.taint and Taint(region.taint.labels.ravel()[first], region.taint.blames)
         observer.memory.store(entry, array, taint, distinct)
         if array.size > SMALL and covers(entry, array) and array.dtype.kind != "c":

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from nandebug.graph import Node
-from nandebug.graph.values import Array
 from nandebug.recording.blame import Taint
 from nandebug.recording.shadow import Shadow
 
@@ -130,6 +129,7 @@ class Blocks:
     def __init__(self) -> None:
         self._blocks: dict[int, Block] = {}
         self._limit = _MIN_SWEEP
+        self._shadowed: set[Block] = set()
         self._shadowed_bytes = 0
 
     def find(self, tensor: torch.Tensor) -> Block | None:
@@ -147,13 +147,22 @@ class Blocks:
 
     def clear(self) -> None:
         self._blocks.clear()
+        self._shadowed.clear()
 
-    def note_shadow(self, labels: Array) -> None:
-        self._shadowed_bytes += labels.size * 4
+    def any_labelled(self) -> bool:
+        return any(block.shadows and block() is not None for block in self._shadowed)
+
+    def store(self, block: Block, layout: Layout, taint: Taint | None) -> None:
+        block.store(layout, taint)
+        if taint is None:
+            return
+        self._shadowed.add(block)
+        self._shadowed_bytes += taint.labels.size * 4 + 4096
         if self._shadowed_bytes > 1 << 25:
             self._sweep()
 
     def _sweep(self) -> None:
         self._blocks = {key: block for key, block in self._blocks.items() if block() is not None}
+        self._shadowed = {block for block in self._shadowed if block.shadows and block() is not None}
         self._limit = 2 * len(self._blocks) + _MIN_SWEEP
         self._shadowed_bytes = 0

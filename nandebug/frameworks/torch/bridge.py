@@ -39,7 +39,7 @@ def from_data(observer: TorchObserver, data: Any, tensor: torch.Tensor, place: P
     flow = (elementwise if exact else opaque)(sources, len(ref.shape))
     elements = Elements(to_array(tensor), ref.shape)
     tracer.trace(host.recorder, node, elements, flow, "computed" if exact else "input", garbles=False)
-    ref.block.store(ref.layout, elements.taint)
+    observer.blocks.store(ref.block, ref.layout, elements.taint)
     if host.recorder.affords(node, elements.values.nbytes):
         node.kept = elements.values[()]
     if tainted := [holder for holder in holders if holder.node.origins]:

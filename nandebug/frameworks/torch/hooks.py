@@ -34,6 +34,7 @@ class _Thread(threading.local):
 
 
 _here = _Thread()
+_HAS_CUDA = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
 _getframe, _mode_count, _USER = sys._getframe, private.mode_count, Role.USER
 
 
@@ -107,7 +108,7 @@ def _begin(
             if place is None or observer.backlog:
                 return place, None, None
             nodes = shortcut.operands(op, args, kwargs, place, frame)
-            target = shortcut.target(op, args[0]) if op.writes and nodes is not None else None
+            target = shortcut.target(op, *args) if op.writes and nodes is not None else None
             if nodes is None or (op.writes and not target):
                 return place, None, None
             if host.ledger.attentive and host.ledger.minds(place) and place.site.phase != "backward":
@@ -152,7 +153,7 @@ def _is_for(observer: TorchObserver) -> bool:
         listening and observer.host not in listening and observer.host not in workers.everywhere
     ):
         return False
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         observer.recorder.unchecked["ops were captured in a CUDA graph, whose replays cannot be seen"] = True
         return False
     return True
@@ -217,7 +218,7 @@ def _in_module(function: Any) -> Callable[..., Any]:
             for observer in _observers():
                 modules = observer.sites.thread().modules
                 entered.append((modules, len(modules)))
-                guarded(observer.host, observer.sites.enter, module, modules)
+                guarded(observer.host, observer.sites.enter, module, _getframe())
             return original(module, *args, **kwargs)
         except BaseException as error:
             hide_our_frames(error, 1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -28,6 +27,7 @@ Undo = Callable[[], object]
 AtStep = Callable[[Any, bool], None]  # given the optimizer, and whether it has a closure
 
 _at_step: ContextVar[tuple[AtStep, AtStep] | None] = ContextVar("at_step", default=None)
+_HUGE = 1e15
 _lock = threading.Lock()
 _open: list[object] = []
 
@@ -49,12 +49,12 @@ def numbers_of(tensor: torch.Tensor) -> Any:
 
 
 def suspects(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """The positions of those that may hold a NaN or an Inf. Each device is waited for once."""
+    """The positions of those that may hold a NaN or an Inf, or whose squares may. Each device is waited for once."""
     found: list[int] = []
     waiting: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
     with torch.no_grad(), private.without_modes():
         for position, tensor in enumerate(tensors):
-            if type(tensor) in PLAIN and answers_at_once(tensor) and norm_at_once(tensor) < math.inf:
+            if type(tensor) in PLAIN and answers_at_once(tensor) and norm_at_once(tensor) < _HUGE:
                 continue
             dense = dense_part(tensor)
             if dense is not None and dense.numel() and (dense.is_floating_point() or dense.is_complex()):
@@ -64,7 +64,7 @@ def suspects(tensors: Sequence[torch.Tensor]) -> list[int]:
                 norms = private.norm_of_each(list(group.values()), torch.float32 if dtype.itemsize == 2 else None)
             else:
                 norms = [squares_or_norm(each)[0] for each in group.values()]
-            found += [n for n, norm in zip(group, torch.stack(norms).tolist(), strict=True) if not norm < math.inf]
+            found += [n for n, norm in zip(group, torch.stack(norms).tolist(), strict=True) if not norm < _HUGE]
     return sorted(found)
 
 
@@ -72,6 +72,10 @@ def state_of(optimizer: Any) -> list[torch.Tensor]:
     """Without the step counts."""
     each = (state.items() for state in optimizer.state.values() if isinstance(state, dict))
     return [value for items in each for key, value in items if key != "step" and type(value) is torch.Tensor]
+
+
+def is_narrow(tensor: torch.Tensor) -> bool:
+    return tensor.dtype is torch.float16
 
 
 def weight_behind(optimizer: Any, tensor: torch.Tensor) -> tuple[torch.Tensor, str | None]:

@@ -105,12 +105,13 @@ class Shortcut:
                 return None
         return None if kwargs and not all(map(_is_setting, kwargs.values())) else nodes
 
-    def target(self, op: Op, tensor: torch.Tensor) -> tuple[Block, torch.Tensor | None] | None:
+    def target(self, op: Op, tensor: torch.Tensor, *others: Any) -> tuple[Block, torch.Tensor | None] | None:
         """For an op that overwrites all of its first argument's block: that block, and a copy if one is needed."""
         block = self.block_of(tensor)
         if block is None or block.state is None or not tensor.is_cpu or layout_of(tensor) != block.whole:
             return None
-        known = op.name in ops.SELF_EVIDENT and not block.unseen and tensor.numel() > SMALL
+        scales = op.name == "divide" and type(others[0]) is float and others[0] != 0
+        known = (scales or op.name in ops.SELF_EVIDENT) and not block.unseen and tensor.numel() > SMALL
         return block, None if known or not op.uses[0] & READS else tensor.clone()
 
     def wrote(

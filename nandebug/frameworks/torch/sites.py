@@ -10,7 +10,7 @@ import torch
 from nandebug.frameworks.torch import private
 from nandebug.graph.node import Phase
 from nandebug.recording.frames import Role, code_of, point_of
-from nandebug.recording.places import Place, place_of
+from nandebug.recording.places import Place, Trail, place_of, trail_from
 
 MAX_FORWARD_OPS = 200_000
 MAX_ORDINAL = 2000
@@ -57,7 +57,7 @@ class Thread:
     __slots__ = ("context", "latest", "modules", "numbers", "ordinals", "step")
 
     def __init__(self) -> None:
-        self.modules: list[str] = []
+        self.modules: list[tuple[str, Trail | None]] = []  # the paths of those that are running
         self.step: tuple[weakref.ref[Any], CodeType] | None = None  # the optimizer, and the code that runs its step
         self.context: object = None
         self.latest: _Call | None = None
@@ -92,15 +92,16 @@ class Sites:
         known = self._paths.get(id(item))
         return known[1] if known is not None and known[0]() is item else None
 
-    def enter(self, module: torch.nn.Module, modules: list[str]) -> None:
+    def enter(self, module: torch.nn.Module, frame: FrameType) -> None:
+        modules = self.thread().modules
         path = self.path_of(module)
         if path is None:
             if len(self._paths) > 100_000:
                 self._paths = {key: known for key, known in self._paths.items() if known[0]() is not None}
             self.roots.add(module)
-            self._learn(module, f"{modules[-1]}.{type(module).__name__}." if modules else "", set())
+            self._learn(module, f"{modules[-1][0]}.{type(module).__name__}." if modules else "", set())
             path = self._paths[id(module)][1]
-        modules.append(path)
+        modules.append((path, trail_from(frame, modules[-1][1] if modules else None)))
 
     def _learn(self, module: torch.nn.Module, prefix: str, seen: set[int]) -> None:
         """What is shared keeps its first name."""
@@ -138,11 +139,11 @@ class Sites:
 
     def place(self, op: str, frame: FrameType | None, args: tuple[Any, ...] = (), aten: str = "") -> Place | None:
         thread, derivative = self.thread(), _running_derivative()
-        module = thread.modules[-1] if thread.modules else None
+        module, trail = thread.modules[-1] if thread.modules else (None, None)
         phase: Phase = "forward"
         name = number = None
         if derivative is None:
-            base = frame and place_of(frame, point_of(frame))
+            base = frame and place_of(frame, point_of(frame), trail)
             # A closure's ops run with gradients on.
             if thread.step and not (module or _grad_enabled()) and self.stepping(frame):
                 phase = "optimizer"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -29,6 +29,10 @@ def number_type(dtype: torch.dtype) -> type | None:
 NUMBER_TYPES = {
     dtype: scalar for dtype in vars(torch).values() if type(dtype) is torch.dtype and (scalar := number_type(dtype))
 }
+
+
+_INEXACT = {dtype for dtype in NUMBER_TYPES if dtype.is_floating_point or dtype.is_complex}
+_float32, _has_storage = torch.float32, private.has_storage
 
 
 def has_own_dispatch(cls: type) -> bool:
@@ -63,27 +67,39 @@ def answers_at_once(tensor: torch.Tensor) -> bool:
 def norm_at_once(tensor: torch.Tensor, scan: bool = True) -> float:
     """Of a plain tensor on the CPU: its norm, or `UNMEASURED`. Not finite if it is bad, or is any other tensor."""
     dtype = tensor.dtype
-    if not (tensor.is_cpu and dtype in NUMBER_TYPES and private.has_storage(tensor)) or tensor.is_nested:
+    if not (tensor.is_cpu and dtype in NUMBER_TYPES and _has_storage(tensor)) or tensor.is_nested:
         return math.nan
     size = tensor.numel()
-    if not (scan and size and (dtype is torch.float32 or dtype.is_floating_point or dtype.is_complex)):
+    if not (scan and size and dtype in _INEXACT):
         return UNMEASURED
-    if not has_numbers(tensor):
+    if not (address := address_of(tensor)):
         return math.nan
-    if dtype is torch.float32 and (size <= _ONE_THREAD or torch.get_num_threads() == 1):
-        address = tensor.data_ptr()
-        if not address % 4 and (tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()):
-            return math.sqrt(memory.sum_of_squares(address, size))
+    if dtype is _float32 and not address % 4 and (size <= _ONE_THREAD or torch.get_num_threads() == 1):
+        distinct = size if tensor.is_contiguous() else _dense_size(tensor.shape, tensor.stride())
+        if distinct:
+            return math.sqrt(memory.sum_of_squares(address, distinct) * (size // distinct))
     check, power = squares_or_norm(tensor)
     return check.item() ** power  # type: ignore[no-any-return]
 
 
-def has_numbers(tensor: torch.Tensor) -> bool:
-    """FSDP frees the storage of a tensor that lives on."""
+@lru_cache(maxsize=4096)
+def _dense_size(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements of memory it covers, if it leaves no gap among them. Otherwise 0."""
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if stride and size > 1:
+            if stride != covered:
+                return 0
+            covered *= size
+    return covered
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """0 if it has no memory, as when FSDP has freed the storage of a tensor that lives on."""
     try:
-        return tensor.untyped_storage().nbytes() >= tensor.itemsize and tensor.data_ptr() != 0
+        return tensor.data_ptr() if tensor.untyped_storage().nbytes() else 0
     except RuntimeError:
-        return False
+        return 0
 
 
 def squares_or_norm(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -104,7 +120,7 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 def look_into(tensor: torch.Tensor) -> Array:
     """For use at once: on the CPU it is the tensor's own memory."""
-    if tensor.is_cpu and tensor.numel() and has_numbers(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+    if tensor.is_cpu and tensor.numel() and address_of(tensor) and not (tensor.is_conj() or tensor.is_neg()):
         return memory.borrow(tensor, NUMBER_TYPES[tensor.dtype])
     return to_array(tensor)
 

@@ -148,9 +148,8 @@ class Tracing:
         ref, node, block = output.ref, output.ref.node, output.ref.block
         mark = Mark(block, ref.layout, node)
         if not output.is_view:
-            block.store(ref.layout, taint)
+            self._blocks.store(block, ref.layout, taint)
             if taint is not None:
-                self._blocks.note_shadow(taint.labels)
                 array = block.array() if block.array is not None and block.covers(ref.layout) else None
                 if array is not None and array.shape == node.shape and array.flags.c_contiguous and step.op:
                     self._host.bring_in("numpy", node, array, taint, step.place, unread=False)
@@ -241,7 +240,7 @@ class Tracing:
             self._ledger.consume([block.array])
         fitting = taint and Taint(np.asarray(taint.labels * ~wrong), taint.blames)
         tracer.trace_unexplained(self._recorder, node, elements, wrong, fitting, sent, source)
-        block.store(ref.layout, elements.taint)
+        self._blocks.store(block, ref.layout, elements.taint)
         elements.node = node
         return elements
 

@@ -104,7 +104,8 @@ class Training:
                 self._result(ref, "gradients", place)
 
     def after_step(self, optimizer: torch.optim.Optimizer, place: Place) -> None:
-        if not self._observer.recorder.first_origins and not self._observer.backlog:
+        self._observer.backlog.flush()
+        if not self._observer.blocks.any_labelled():
             return
         path_of = self._observer.sites.path_of
         parameters = weights_of(optimizer)
@@ -156,7 +157,7 @@ class Training:
         self._observer.backlog.flush()
         if len(self._skipped) >= _HOPELESS_STEPS and all(map(_not_from_scale, (node for node, _ in self._skipped))):
             self._never_recovers()
-        if place is not None and self._observer.recorder.first_origins:
+        if place is not None and self._observer.blocks.any_labelled():
             path_of = self._observer.sites.path_of
             for root in list(self._observer.sites.roots):
                 self._check_written([(each, path_of(each)) for each in (*root.buffers(), *root.parameters())], place)
