@@ -1,9 +1,8 @@
-"""The dispatch mode, and the hooks on what torch does without an op."""
+"""The hooks on what torch does without an op."""
 
 import contextlib
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -13,161 +12,24 @@ from typing import Any
 
 import torch
 
-from nandebug.frameworks.modes import OURS, thread, unrecorded
+from nandebug.frameworks.modes import OURS, thread
 from nandebug.frameworks.numpy.hooks import hide_our_frames
 from nandebug.frameworks.numpy.steps import guarded
 from nandebug.frameworks.patching import callable_twin, calling
 from nandebug.frameworks.torch import bridge, private, updates
-from nandebug.frameworks.torch.catalog import OPS, Op, op_for
+from nandebug.frameworks.torch.catalog import op_for
+from nandebug.frameworks.torch.dispatch import arrive, here, run_step
 from nandebug.frameworks.torch.observer import TorchObserver
-from nandebug.frameworks.torch.tensors import has_own_dispatch
 from nandebug.frameworks.torch.training import has_closure
-from nandebug.graph import Node
 from nandebug.graph.node import How
 from nandebug.recording import workers
-from nandebug.recording.frames import Role, code_of, hidden, library_frames, point_of
+from nandebug.recording.frames import hidden, library_frames, point_of
 from nandebug.recording.places import Place
-
-
-class _Thread(threading.local):
-    data: Any = None  # what a running `torch.tensor` or `from_numpy` was given
-
-
-_here = _Thread()
-_HAS_CUDA = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
-_getframe, _mode_count, _USER = sys._getframe, private.mode_count, Role.USER
 
 
 def _caller() -> FrameType | None:
     """Autograd's own threads have no Python frame."""
     return sys._getframe(1).f_back
-
-
-def _run(observer: TorchObserver, step: Callable[..., Any], *args: Any) -> Any:
-    with private.without_modes(), private.without_overrides():
-        return unrecorded(guarded, observer.host, step, observer, *args)
-
-
-class Watching(private.Mode):
-    """One for each observer and thread. Autograd carries it into its own threads."""
-
-    def __init__(self, observer: TorchObserver) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._observer = observer
-
-    @hidden
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        op, observer, frame = OPS.get(id(func)) or op_for(func), self._observer, _getframe().f_back
-        if types and any(map(has_own_dispatch, types)) and private.schema_of(func) is not None:
-            # The subclass runs ops on its plain parts, and we see those.
-            return func(*args, **(kwargs or {})) if any(map(private.is_symbolic, types)) else NotImplemented
-        place = nodes = target = steps = None
-        if not op.ignored and thread.mode is not OURS and _is_for(observer):
-            if op.aten == "lift_fresh":
-                _run(observer, _lifted, args[0], frame)
-            # A mode beneath ours would see the shortcut's own ops.
-            short = op.uses and observer.shortcut and not _mode_count()
-            if short:
-                place, nodes, target = _begin(observer, op, args, kwargs, frame)
-            if not short or (place is not None and nodes is None):
-                steps = _run(observer, TorchObserver.before, op, args, kwargs or {}, frame, place)
-        run = point_of(frame).call if frame else None
-        start = perf_counter()
-        try:
-            result = run(op.compiled, args, kwargs or {}) if run else func(*args, **(kwargs or {}))
-        except BaseException as error:
-            hide_our_frames(error, 2 if run else 1)
-            if steps and isinstance(error, Exception):
-                _run(observer, TorchObserver.failed, steps)
-            raise
-        if steps:
-            _run(observer, TorchObserver.after, steps, result, perf_counter() - start, frame)
-        elif place is not None and nodes is not None:
-            seconds = perf_counter() - start
-            if not _finish(observer, op, args, kwargs, place, nodes, target, result, seconds):
-                call = args, kwargs or {}, frame, place
-                _run(observer, TorchObserver.after_all, op, call, target, result, seconds)
-        return result
-
-
-def _begin(
-    observer: TorchObserver, op: Op, args: tuple[Any, ...], kwargs: Any, frame: FrameType | None
-) -> tuple[Place | None, list[Node] | None, Any]:
-    """Where the op is, and its operands and target if the shortcut takes it. No place: there is nothing to record."""
-    host, shortcut, sites = observer.host, observer.shortcut, observer.sites
-    assert shortcut is not None
-    try:
-        with host.lock:
-            # A library's view of clean memory gets a node when an op reads it.
-            block = shortcut.block_of(args[0]) if op.is_view and frame and code_of(frame).role is not _USER else None
-            if block is not None and block.state is not None and block.state.nans == 0:
-                if sites.has_new_derivative():
-                    sites.place(op.name, frame, args, op.aten)
-                return None, None, None
-            place = sites.place(op.name, frame, args, op.aten)
-            if place is None or observer.backlog:
-                return place, None, None
-            nodes = shortcut.operands(op, args, kwargs, place, frame)
-            target = shortcut.target(op, *args) if op.writes and nodes is not None else None
-            if nodes is None or (op.writes and not target):
-                return place, None, None
-            if host.ledger.attentive and host.ledger.minds(place) and place.site.phase != "backward":
-                unrecorded(guarded, host, host.arrive, place, frame)
-            return place, nodes, target
-    except Exception as error:
-        host.fault(error)
-        return None, None, None
-
-
-def _finish(
-    observer: TorchObserver,
-    op: Op,
-    args: tuple[Any, ...],
-    kwargs: Any,
-    place: Place,
-    nodes: list[Node],
-    target: Any,
-    result: Any,
-    seconds: float,
-) -> bool:
-    """False if the shortcut declines the output."""
-    shortcut = observer.shortcut
-    assert shortcut is not None
-    name = op.name_given(kwargs.get("alpha")) if kwargs else op.name
-    try:
-        with observer.host.lock:
-            if target:
-                return shortcut.wrote(op, name, target[0], args[0], nodes, place, seconds)
-            if op.is_view:
-                return shortcut.viewed(op, result, nodes, place, seconds)
-            return shortcut.returned(op, name, result, nodes, place, seconds)
-    except Exception as error:
-        observer.host.fault(error)
-        return True
-
-
-def _is_for(observer: TorchObserver) -> bool:
-    """Another asyncio task's block shares this thread's modes."""
-    listening = workers.listening.get()
-    if observer.host.closed or (
-        listening and observer.host not in listening and observer.host not in workers.everywhere
-    ):
-        return False
-    if _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
-        observer.recorder.unchecked["ops were captured in a CUDA graph, whose replays cannot be seen"] = True
-        return False
-    return True
-
-
-def _lifted(observer: TorchObserver, tensor: torch.Tensor, frame: FrameType | None) -> None:
-    if place := _arrive(observer, "array", frame):
-        bridge.from_data(observer, _here.data, tensor, place)
-
-
-def _arrive(observer: TorchObserver, op: str, frame: FrameType | None) -> Place | None:
-    place = observer.sites.place(op, frame)
-    observer.host.inputs.place, observer.host.inputs.frame = place, frame
-    return place
 
 
 def _observers() -> list[TorchObserver]:
@@ -177,12 +39,12 @@ def _observers() -> list[TorchObserver]:
 
 def _tell(observers: list[TorchObserver], op: str, frame: FrameType | None, event: Callable[..., Any]) -> None:
     def at_place(observer: TorchObserver) -> None:
-        if place := _arrive(observer, op, frame):
+        if place := arrive(observer, op, frame):
             with torch.no_grad():
                 event(observer, place)
 
     for observer in observers:
-        _run(observer, at_place)
+        run_step(observer, at_place)
 
 
 Around = Callable[..., contextlib.AbstractContextManager[list[Any]]]
@@ -218,7 +80,7 @@ def _in_module(function: Any) -> Callable[..., Any]:
             for observer in _observers():
                 modules = observer.sites.thread().modules
                 entered.append((modules, len(modules)))
-                guarded(observer.host, observer.sites.enter, module, _getframe())
+                guarded(observer.host, observer.sites.enter, module, sys._getframe())
             return original(module, *args, **kwargs)
         except BaseException as error:
             hide_our_frames(error, 1)
@@ -265,7 +127,7 @@ def _at_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     if not has_closure(args, kwargs):
         _tell(observers, "step", frame, lambda observer, place: observer.training.check_gradients(optimizer, place))
     for observer in observers:
-        observer.sites.begin_step(optimizer, frame)
+        guarded(observer.host, observer.sites.begin_step, optimizer, frame)
 
 
 @hidden
@@ -305,10 +167,10 @@ def _to_numpy(observers: list[TorchObserver], frame: Any, tensor: Any, /, *_: An
 @contextlib.contextmanager
 def _from_data(_: Any, __: Any, /, *args: Any, **kwargs: Any) -> Iterator[list[Any]]:
     try:
-        _here.data = args[0] if args else kwargs.get("data")
+        here.data = args[0] if args else kwargs.get("data")
         yield []
     finally:
-        _here.data = None
+        here.data = None
 
 
 def _unwatched(function: Any, operator: Any) -> Callable[..., Any]:
@@ -320,17 +182,17 @@ def _unwatched(function: Any, operator: Any) -> Callable[..., Any]:
     def hook(*args: Any, **kwargs: Any) -> Any:
         plain = args and type(args[0]) is torch.Tensor and not args[0].requires_grad and "out" not in kwargs
         observers, frame = _observers() if plain and not private.has_no_memory(args[0]) else [], _caller()
-        steps = [_run(observer, TorchObserver.before, op, args[:1], {}, frame) for observer in observers]
+        steps = [run_step(observer, TorchObserver.before, op, args[:1], {}, frame) for observer in observers]
         try:
             with private.without_modes() if observers else contextlib.nullcontext():
                 result = original(*args, **kwargs)
         except BaseException as error:
             hide_our_frames(error, 1)
             for observer, each in zip(observers, steps, strict=True):
-                _run(observer, TorchObserver.failed, each or [])
+                run_step(observer, TorchObserver.failed, each or [])
             raise
         for observer, each in zip(observers, steps, strict=True):
-            _run(observer, TorchObserver.after, each or [], result, 0.0, frame)
+            run_step(observer, TorchObserver.after, each or [], result, 0.0, frame)
         return result
 
     return hook
@@ -341,16 +203,16 @@ def _updating(function: Any) -> Callable[..., Any]:
 
     @hidden
     def hook(*args: Any, **kwargs: Any) -> Any:
-        observers, frame, planned = _observers(), _getframe(1), None
+        observers, frame, planned = _observers(), sys._getframe(1), None
         op = "adamw" if kwargs.get("decoupled_weight_decay") else function.__name__
 
         def plan(observer: TorchObserver) -> Any:
-            place = _arrive(observer, op, frame)
+            place = arrive(observer, op, frame)
             return place and (place, updates.plan(observer, args[:count], kwargs, place, frame))
 
         # Any other mode must still see each op.
-        if len(observers) == 1 == _mode_count() and len(args) >= count and not torch.is_grad_enabled():
-            place, planned = _run(observers[0], plan) or (None, None)
+        if len(observers) == 1 == private.mode_count() and len(args) >= count and not torch.is_grad_enabled():
+            place, planned = run_step(observers[0], plan) or (None, None)
         start = perf_counter()
         try:
             with private.without_modes() if planned else contextlib.nullcontext():
@@ -359,7 +221,7 @@ def _updating(function: Any) -> Callable[..., Any]:
             hide_our_frames(error, 1)
             raise
         if planned:
-            _run(observers[0], updates.record, op, planned, place, perf_counter() - start)
+            run_step(observers[0], updates.record, op, planned, place, perf_counter() - start)
 
     return hook
 

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.patching import Patches, callable_twin, calling
 from nandebug.frameworks.torch import hooks, private
+from nandebug.frameworks.torch.dispatch import Watching
 from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.imports import AfterImport
 from nandebug.recording import workers
@@ -32,7 +33,7 @@ class Companion(TorchObserver):
 
     def __init__(self, host: Observer) -> None:
         super().__init__(host)
-        self._mode = hooks.Watching(self)
+        self._mode = Watching(self)
 
     def attach(self) -> None:
         with _lock:

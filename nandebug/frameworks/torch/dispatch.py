@@ -1,0 +1,158 @@
+"""The dispatch mode, through which every op arrives."""
+
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nandebug.frameworks.modes import OURS, thread, unrecorded
+from nandebug.frameworks.numpy.hooks import hide_our_frames
+from nandebug.frameworks.numpy.steps import guarded
+from nandebug.frameworks.torch import bridge, private
+from nandebug.frameworks.torch.catalog import OPS, Op, op_for
+from nandebug.frameworks.torch.observer import TorchObserver
+from nandebug.frameworks.torch.tensors import has_own_dispatch
+from nandebug.graph import Node
+from nandebug.recording import workers
+from nandebug.recording.frames import Role, code_of, hidden, point_of
+from nandebug.recording.places import Place
+
+
+class _Thread(threading.local):
+    data: Any = None  # what a running `torch.tensor` or `from_numpy` was given
+
+
+here = _Thread()
+_HAS_CUDA = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+_getframe, _mode_count, _USER = sys._getframe, private.mode_count, Role.USER
+
+
+def run_step(observer: TorchObserver, step: Callable[..., Any], *args: Any) -> Any:
+    with private.without_modes(), private.without_overrides():
+        return unrecorded(guarded, observer.host, step, observer, *args)
+
+
+class Watching(private.Mode):
+    """One for each observer and thread. Autograd carries it into its own threads."""
+
+    def __init__(self, observer: TorchObserver) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._observer = observer
+
+    @hidden
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        op, observer, frame = OPS.get(id(func)) or op_for(func), self._observer, _getframe().f_back
+        if types and any(map(has_own_dispatch, types)) and private.schema_of(func) is not None:
+            # The subclass runs ops on its plain parts, and we see those.
+            return func(*args, **(kwargs or {})) if any(map(private.is_symbolic, types)) else NotImplemented
+        place = nodes = target = steps = None
+        if not op.ignored and thread.mode is not OURS and _is_for(observer):
+            if op.aten == "lift_fresh":
+                run_step(observer, _lifted, args[0], frame)
+            # A mode beneath ours would see the shortcut's own ops.
+            short = op.uses and observer.shortcut and not _mode_count()
+            if short:
+                place, nodes, target = _begin(observer, op, args, kwargs, frame)
+            if not short or (place is not None and nodes is None):
+                steps = run_step(observer, TorchObserver.before, op, args, kwargs or {}, frame, place)
+        run = point_of(frame).call if frame else None
+        start = perf_counter()
+        try:
+            result = run(op.compiled, args, kwargs or {}) if run else func(*args, **(kwargs or {}))
+        except BaseException as error:
+            hide_our_frames(error, 2 if run else 1)
+            if steps and isinstance(error, Exception):
+                run_step(observer, TorchObserver.failed, steps)
+            raise
+        if steps:
+            run_step(observer, TorchObserver.after, steps, result, perf_counter() - start, frame)
+        elif place is not None and nodes is not None:
+            seconds = perf_counter() - start
+            if not _finish(observer, op, args, kwargs, place, nodes, target, result, seconds):
+                call = args, kwargs or {}, frame, place
+                run_step(observer, TorchObserver.after_all, op, call, target, result, seconds)
+        return result
+
+
+def _begin(
+    observer: TorchObserver, op: Op, args: tuple[Any, ...], kwargs: Any, frame: FrameType | None
+) -> tuple[Place | None, list[Node] | None, Any]:
+    """Where the op is, and its operands and target if the shortcut takes it. No place: there is nothing to record."""
+    host, shortcut, sites = observer.host, observer.shortcut, observer.sites
+    assert shortcut is not None
+    try:
+        with host.lock:
+            # A library's view of clean memory gets a node when an op reads it.
+            block = shortcut.block_of(args[0]) if op.is_view and frame and code_of(frame).role is not _USER else None
+            if block is not None and block.state is not None and block.state.nans == 0:
+                if sites.has_new_derivative():
+                    sites.place(op.name, frame, args, op.aten)
+                return None, None, None
+            place = sites.place(op.name, frame, args, op.aten)
+            if place is None or observer.backlog:
+                return place, None, None
+            nodes = shortcut.operands(op, args, kwargs, place, frame)
+            target = shortcut.target(op, *args) if op.writes and nodes is not None else None
+            if nodes is None or (op.writes and not target):
+                return place, None, None
+            if host.ledger.attentive and host.ledger.minds(place) and place.site.phase != "backward":
+                unrecorded(guarded, host, host.arrive, place, frame)
+            return place, nodes, target
+    except Exception as error:
+        host.fault(error)
+        return None, None, None
+
+
+def _finish(
+    observer: TorchObserver,
+    op: Op,
+    args: tuple[Any, ...],
+    kwargs: Any,
+    place: Place,
+    nodes: list[Node],
+    target: Any,
+    result: Any,
+    seconds: float,
+) -> bool:
+    """False if the shortcut declines the output."""
+    shortcut = observer.shortcut
+    assert shortcut is not None
+    try:
+        name = op.name_given(kwargs.get("alpha")) if kwargs else op.name
+        with observer.host.lock:
+            if target:
+                return shortcut.wrote(op, name, target[0], args[0], nodes, place, seconds)
+            if op.is_view:
+                return shortcut.viewed(op, result, nodes, place, seconds)
+            return shortcut.returned(op, name, result, nodes, place, seconds)
+    except Exception as error:
+        observer.host.fault(error)
+        return True
+
+
+def _is_for(observer: TorchObserver) -> bool:
+    """Another asyncio task's block shares this thread's modes."""
+    listening = workers.listening.get()
+    if observer.host.closed or (
+        listening and observer.host not in listening and observer.host not in workers.everywhere
+    ):
+        return False
+    if _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        observer.recorder.unchecked["ops were captured in a CUDA graph, whose replays cannot be seen"] = True
+        return False
+    return True
+
+
+def _lifted(observer: TorchObserver, tensor: torch.Tensor, frame: FrameType | None) -> None:
+    if place := arrive(observer, "array", frame):
+        bridge.from_data(observer, here.data, tensor, place)
+
+
+def arrive(observer: TorchObserver, op: str, frame: FrameType | None) -> Place | None:
+    place = observer.sites.place(op, frame)
+    observer.host.inputs.place, observer.host.inputs.frame = place, frame
+    return place
