@@ -327,7 +327,7 @@ class Ledger:
 
     def _sweep(self) -> None:
         everything = self._all_unread()
-        self._until_sweep = 2 * len(everything)
+        self._until_sweep = 2 * len(everything) + 16
         for unread in everything:
             if unread.holder() is not None:
                 continue

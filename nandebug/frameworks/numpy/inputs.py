@@ -171,7 +171,8 @@ class Inputs:
         elif root is not None and root.state is None:
             root.from_outside = self._recorder.scope == "block"
         node = self.node(op, operands, value, site or (place.site if place else None))
-        node.name = next((name for name, other in self.variables() if other is value), None)
+        if root is not None or place is None or place.direct or self.params:
+            node.name = next((name for name, other in self.variables() if other is value), None)
         if self.params:
             self.params.note_input(node, value, self.frame)
         return node

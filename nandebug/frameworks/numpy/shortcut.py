@@ -20,8 +20,8 @@ _ndarray, _float64 = np.ndarray, np.float64
 _getitem, _item, _asarray = unhooked(np.ndarray, "__getitem__"), unhooked(np.generic, "item"), np.asarray
 _absolute = float.__abs__
 _SETTINGS = {slice, int, bool, str, type, type(None), type(...)}
-_SCALARS = {np.float32, np.float64, np.int64, np.int32, np.bool_, np.complex128}
-_WHOLE_NUMBERS = {np.int64, np.int32}
+_WHOLE_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"]}
+_SCALARS = {np.float32, np.float64, np.bool_, np.complex128, *_WHOLE_NUMBERS}
 _ASSIGN = Action.ASSIGN
 
 
@@ -30,6 +30,16 @@ class Shortcut:
         self._recorder = recorder
         self._memory = memory
         self._inputs = inputs
+
+    def only_counts(self, args: tuple[Any, ...]) -> bool:
+        """For indexing: one element of an array of integers, none of which is garbage, and nor is what it is given."""
+        array = args[0]
+        if type(array) is not _ndarray or type(args[1]) is not int or array.dtype.type not in _WHOLE_NUMBERS:
+            return False
+        memory = self._memory
+        entry, held = memory.find(array) or memory.find(array.base), memory.scalars.get(id(args[-1]))
+        plain_value = type(args[-1]) is int or type(args[-1]) in _WHOLE_NUMBERS
+        return plain_value and not (entry and (entry.root or entry).shadow) and not (held and held.blame)
 
     def operands(self, op: Op, args: tuple[Any, ...], site: Site) -> tuple[Node, ...] | None:
         """Before the op runs."""

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from nandebug.frameworks.modes import FREE, OURS, thread
-from nandebug.frameworks.numpy.calls import Call, Foreign, Op, targets_of, values_of
+from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
 from nandebug.frameworks.numpy.memory import Entry
 from nandebug.frameworks.numpy.observer import Observer
 from nandebug.frameworks.numpy.shortcut import is_temporary
 from nandebug.frameworks.numpy.values import FOREIGN, JAX, SEQUENCE, SORTS, TABLE
 from nandebug.frameworks.numpy.writes import Write, before_overwrite, commit
 from nandebug.graph import Node, ops
-from nandebug.recording.frames import Point, hidden
+from nandebug.recording.frames import Point, Role, hidden
 from nandebug.recording.places import Place, place_of
 
 _PLAIN_KEYWORDS = {"axis", "keepdims", "ddof", "dtype", "copy", "order"}
+_INDEXING = (Action.INDEX, Action.ASSIGN)
 
 
 def guarded(observer: Observer, step: Callable[..., Any], *args: Any) -> Any:
@@ -107,7 +108,14 @@ def begin(
 ) -> FullStep | ShortStep | None:
     """None if the op is not to be recorded, though the ops inside it may be."""
     try:
-        place = point.places.get(None) or place_of(frame, point)
+        observer = observers[0]
+        shortcut = observer.shortcut if len(observers) == 1 else None
+        place = point.places.get(None)
+        # Seeding one `RandomState` indexes an array of integers 1,248 times.
+        in_library = not place.direct if place else point.role is Role.LIBRARY
+        if in_library and op.action in _INDEXING and not op.skip and shortcut and shortcut.only_counts(args):
+            return None
+        place = place or place_of(frame, point)
         if place is None:
             return None
         if op.skip:
@@ -116,9 +124,7 @@ def begin(
             args = args[1:]
         elif op.reflected:
             args = args[1::-1]
-        observer = observers[0]
-        shortcut = observer.shortcut
-        if shortcut and op.short and len(observers) == 1 and (not kwargs or _PLAIN_KEYWORDS.issuperset(kwargs)):
+        if shortcut and op.short and (not kwargs or _PLAIN_KEYWORDS.issuperset(kwargs)):
             with observer.lock:
                 if observer.ledger.attentive and observer.ledger.minds(place):
                     guarded(observer, observer.arrive, place, frame)
