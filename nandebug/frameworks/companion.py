@@ -26,3 +26,9 @@ class Companion(Values, Protocol):
 
     def name(self, value: Any, name: str, place: Place | None) -> bool:
         """Name the value's node, if the value is this framework's."""
+
+    def copy_of(self, value: Any, after_step: bool) -> Any:
+        """A NumPy copy of a guarded step's argument, or None.
+
+        It is asked before the step and, if that met a NaN or an Inf, after it. What cannot change can wait till then.
+        """

@@ -95,6 +95,10 @@ class Session:
         self._observer.after_op = action
 
     @property
+    def met_bad_value(self) -> bool:
+        return bool(self._recorder.first_origins)
+
+    @property
     def update_site(self) -> Site | None:
         return self._recorder.update_site
 
@@ -105,9 +109,9 @@ class Session:
             return "makes a NaN or an Inf under allow()"
         return "uses other processes or threads" if self._recorder.delegates else None
 
-    def keep(self, value: Any, name: str, frame: FrameType) -> None:
+    def keep(self, value: Any, name: str, frame: FrameType, after_step: bool) -> None:
         """An argument of the block: it gets this name and, unless it is large, a test value."""
-        unrecorded(guarded, self._observer, self._observer.keep_argument, value, name, frame)
+        unrecorded(guarded, self._observer, self._observer.keep_argument, value, name, frame, after_step)
 
     def returned(self, values: list[Any], frame: FrameType) -> None:
         """These are results of the block."""

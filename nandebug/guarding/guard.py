@@ -129,6 +129,8 @@ class _Guarded:
                 self._keep_arguments(call, frame, session)
                 returned = call[0](*call[1], **call[2])
                 session.returned(leaves_of(returned), frame)
+                if session.met_bad_value:
+                    self._keep_arguments(call, frame, session, after=True)
             except BaseException as raised:
                 error = raised
                 raise
@@ -151,13 +153,13 @@ class _Guarded:
         else:
             self._plan = None if any(scaler.get_scale() < 1 for scaler in plan.scalers) else plan
 
-    def _keep_arguments(self, call: tuple[Any, ...], frame: FrameType, session: Session) -> None:
+    def _keep_arguments(self, call: tuple[Any, ...], frame: FrameType, session: Session, after: bool = False) -> None:
         names = [*self._parameters, *(f"argument {n}" for n in range(len(self._parameters), len(call[1])))]
         for name, argument in (*zip(names, call[1], strict=False), *call[2].items()):
-            session.keep(argument, name, frame)
+            session.keep(argument, name, frame, after)
             if isinstance(argument, dict | list | tuple):
                 for key, part in islice(argument.items() if isinstance(argument, dict) else enumerate(argument), 64):
-                    session.keep(part, f"{name}[{key!r}]", frame)
+                    session.keep(part, f"{name}[{key!r}]", frame, after)
 
     @hidden
     def _replay(self, plan: Plan, call: tuple[Any, ...], start: Start, frame: FrameType) -> Replayed | str:

@@ -140,6 +140,10 @@ class JaxObserver:
             node.name, node.named_by_user = name, True
         return isinstance(value, jax.Array | jax.core.Tracer)
 
+    def copy_of(self, value: Any, after_step: bool) -> Any:
+        readable = after_step and is_array(value) and not value.is_deleted() and number_type(value)
+        return np.array(value) if readable else None
+
     # What the ledger asks of a framework.
 
     def owns(self, holder: Any) -> bool:

@@ -299,15 +299,15 @@ class Observer:
             return holder.node
         return held.node if (held := self.memory.scalars.get(id(value))) else None
 
-    def keep_argument(self, value: Any, name: str, frame: FrameType) -> None:
+    def keep_argument(self, value: Any, name: str, frame: FrameType, after_step: bool) -> None:
         shape = getattr(value, "shape", None) if SORTS[type(value)] in (ARRAY, FOREIGN) else None
         if not isinstance(shape, tuple) or math.prod(shape) > MAX_ARGUMENT_SIZE:
             return
         if SORTS[type(value)] is ARRAY:
-            copy = copy_of(value)
+            copy = None if after_step else copy_of(value)
         else:
-            torch = self.companions.get("torch")
-            copy = torch.copy_of(value) if torch else None  # type: ignore[attr-defined]
+            copies = (companion.copy_of(value, after_step) for companion in self.companions.values())
+            copy = next((each for each in copies if each is not None), None)
         if copy is not None:
             ops = self.recorder.ops
             self.name(value, name, place_of(frame, point_of(frame)), frame)

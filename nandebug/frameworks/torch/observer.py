@@ -296,9 +296,11 @@ class TorchObserver:
             ref.node.name, ref.node.named_by_user = name, True
         return ref is not None
 
-    def copy_of(self, value: Any) -> Any:
+    def copy_of(self, value: Any, after_step: bool) -> Any:
+        if after_step or not isinstance(value, torch.Tensor):
+            return None
         with private.without_modes(), private.without_overrides():
-            return to_array(value) if isinstance(value, torch.Tensor) and dense_part(value) is value else None
+            return to_array(value) if dense_part(value) is value else None
 
     # What the ledger asks of a framework.
 
