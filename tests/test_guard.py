@@ -406,3 +406,14 @@ def test_what_cannot_be_guarded_is_refused():
         nandebug.guard(lambda: (yield))
     with pytest.raises(TypeError, match="by name"):
         nandebug.guard("step.nangraph")
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_a_watched_numpy_step_has_its_batch_in_the_graph(size):
+    weights, batch = np.ones(size), np.full(size, -1.0)
+
+    def step(batch):
+        np.add(weights, np.log(batch), out=weights)
+
+    error, _ = failure(nandebug.guard(step), batch)
+    assert (error.graph["batch"].value == batch).all()

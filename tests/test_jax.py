@@ -450,3 +450,11 @@ def test_the_pytest_plugin(pytester):
     ran = pytester.runpytest_inprocess("--nandebug", "-rf")
     ran.assert_outcomes(failed=1, passed=2)
     ran.stdout.fnmatch_lines(["*NaN made by sqrt at*:3*", "FAILED*test_spoiled*"])
+
+
+def test_guard_keeps_watching_a_jitted_step_and_keeps_its_failing_batch():
+    step = nandebug.guard(jax.jit(lambda batch: jnp.log(batch).sum()))
+    step(jnp.ones(2))
+    with pytest.raises(nandebug.NonFiniteError, match="log of a number below 0") as raised:
+        step(jnp.array([1.0, -2.0]))
+    assert (raised.value.graph["batch"].value.tolist(), "only the recorder" in step.watching) == ([1, -2], True)

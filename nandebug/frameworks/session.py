@@ -9,6 +9,7 @@ from importlib import import_module
 from types import FrameType
 from typing import Any
 
+from nandebug.frameworks import edges
 from nandebug.frameworks.companion import INSTALLERS
 from nandebug.frameworks.modes import unrecorded
 from nandebug.frameworks.numpy import install
@@ -111,12 +112,12 @@ class Session:
 
     def keep(self, value: Any, name: str, frame: FrameType, after_step: bool) -> None:
         """An argument of the block: it gets this name and, unless it is large, a test value."""
-        unrecorded(guarded, self._observer, self._observer.keep_argument, value, name, frame, after_step)
+        unrecorded(guarded, self._observer, edges.keep_argument, self._observer, value, name, frame, after_step)
 
     def returned(self, values: list[Any], frame: FrameType) -> None:
         """These are results of the block."""
         _settle(self._observer)
-        unrecorded(guarded, self._observer, self._observer.returned_by_block, values, frame)
+        unrecorded(guarded, self._observer, edges.returned_by_block, self._observer, values, frame)
 
     def forget_unread(self) -> None:
         """The program was cut short, so what it had not read yet says nothing."""
@@ -138,7 +139,7 @@ class Session:
                 self._recorder.on_event = observer.after_op = None
                 _settle(observer, frame, ended=True)
                 observer.closed = True
-                unrecorded(observer.close, frame, error, kept)
+                unrecorded(edges.close, observer, frame, error, kept)
                 # Put together when first looked at, which a clean step under `watch` never is.
                 results = observer.ledger.results()
                 self._has_bad_result = any(result.node.origins for _, result in results)
@@ -188,4 +189,4 @@ def _detach(observer: Observer, undo: list[Callable[[], None]]) -> None:
 
 def name_value(value: Any, name: str, frame: FrameType) -> None:
     for observer in workers.listeners():
-        unrecorded(guarded, observer, Observer.name, observer, value, name, place_of(frame, point_of(frame)), frame)
+        unrecorded(guarded, observer, edges.name_value, observer, value, name, place_of(frame, point_of(frame)), frame)

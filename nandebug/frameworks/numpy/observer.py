@@ -1,7 +1,6 @@
 """Turning the calls that the hooks catch into nodes."""
 
 import cmath
-import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,12 +21,10 @@ from nandebug.frameworks.numpy.shortcut import Shortcut
 from nandebug.frameworks.numpy.values import (
     ARRAY,
     FLOAT,
-    FOREIGN,
     INT,
     SCALAR,
     SORTS,
     SPARSE,
-    copy_of,
     elements_of,
     plain,
 )
@@ -35,14 +32,11 @@ from nandebug.graph import Node, ops
 from nandebug.recording import tracer
 from nandebug.recording.blame import Taint
 from nandebug.recording.flow import Elements, Flow, trailing
-from nandebug.recording.frames import point_of
 from nandebug.recording.ledger import Ledger, made_in
-from nandebug.recording.placement import left_by_block
-from nandebug.recording.places import Place, place_of
+from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import INF, NAN, SMALL, UNMEASURED, scan
 
-MAX_ARGUMENT_SIZE = 1 << 23
 _MANY = 64
 _LIMITS = {RecursionError: "too near the recursion limit to record", MemoryError: "too large to trace in this memory"}
 _NOTHING_SAVED: Saved = {}
@@ -264,114 +258,12 @@ class Observer:
             self.recorder.ops += 1
             self.read(call, holders)
 
-    def name(self, value: Any, name: str, place: Place | None, frame: FrameType) -> None:
-        self.arrive(place, frame)
-        site = self.inputs.site
-        if any(companion.name(value, name, place) for companion in self.companions.values()):
-            return
-        if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE) and not isinstance(value, np.integer):
-            holder = self.inputs.holder(value)
-            self.inputs.examine(holder, value)
-            node = holder.node
-            if node.named_by_user and node.name != name:
-                node = self._alias(holder, value)
-        elif SORTS[type(value)] <= INT:
-            known = self.memory.scalars.get(id(value))
-            node = known.node if known else self.inputs.node("input", (), value, site)
-            if known is None and node.dtype is not None:
-                tracer.trace(self.recorder, node, elements := elements_of(value), Flow([], ()), "input", garbles=False)
-                self.memory.hold(value, node, elements.taint.only if elements.taint else None)
-        else:
-            node = self.recorder.add("input", (), (), None, site)
-            node.kept = value if self.recorder.keeps_values and isinstance(value, str | bytes) else None
-        if self.inputs.params:
-            self.inputs.params.note_named(node, value, frame)
-        node.name, node.named_by_user = name, True
-        self.recorder.ops += 1
-
-    def _node_of(self, value: Any) -> Node | None:
-        """Of a value of any framework, up to date."""
-        for companion in self.companions.values():
-            for holder in companion.holders_among([value]):
-                return companion.rescan(holder, self.inputs.frame)
-        if SORTS[type(value)] in (ARRAY, SCALAR, SPARSE):
-            self.inputs.examine(holder := self.inputs.holder(value), value)
-            return holder.node
-        return held.node if (held := self.memory.scalars.get(id(value))) else None
-
-    def keep_argument(self, value: Any, name: str, frame: FrameType, after_step: bool) -> None:
-        shape = getattr(value, "shape", None) if SORTS[type(value)] in (ARRAY, FOREIGN) else None
-        if not isinstance(shape, tuple) or math.prod(shape) > MAX_ARGUMENT_SIZE:
-            return
-        if SORTS[type(value)] is ARRAY:
-            copy = None if after_step else copy_of(value)
-        else:
-            copies = (companion.copy_of(value, after_step) for companion in self.companions.values())
-            copy = next((each for each in copies if each is not None), None)
-        if copy is not None:
-            ops = self.recorder.ops
-            self.name(value, name, place_of(frame, point_of(frame)), frame)
-            self.recorder.ops = ops
-            if node := self._node_of(value):
-                node.kept = copy
-                self.recorder.arguments.append(node)
-
-    def returned_by_block(self, values: list[Any], frame: FrameType) -> None:
-        place = place_of(frame, point_of(frame))
-        self.arrive(place, frame)
-        for value in values:
-            # One that came from an array became a result then.
-            unexplained = type(value) is float and not math.isfinite(value) and not self.escaped
-            if unexplained and id(value) not in self.memory.scalars:
-                self.name(value, "the returned number", place, frame)
-            if node := self._node_of(value):
-                self.ledger.result(node, "returned", self.inputs.site)
-
-    def _alias(self, holder: Holder, value: Any) -> Node:
-        node = self.inputs.node("view", (holder.node,), value, self.inputs.site)
-        elements = self.inputs.examine(holder, value)
-        tracer.describe(node, elements, tracer.visible_kinds(elements))
-        holder.node = node
-        return node
-
     def forget(self, array: Any) -> None:
         """NumPy will not resize an array that anything refers to, even weakly."""
         if self.memory.find(array):
             self.ledger.consume([self.memory.arrays[id(array)]])
             self.updated = {key: entry for key, entry in self.updated.items() if entry() is not array}
             self.memory.forget(array)
-
-    def close(self, frame: FrameType | None, error: BaseException | None, kept: Any = ()) -> None:
-        """`frame` ran the recorded block, and `kept` are variables that outlive it."""
-        self.inputs.place, self.inputs.frame = None, frame
-        try:
-            for name, value, producer in left_by_block(frame) if frame and not error else ():
-                if holder := self.inputs.unseen.adopt_at(value, producer):
-                    holder.node.name = name
-                    self.recorder.ops += 1
-                    self.ledger.left_behind(holder.node)
-                known = self.memory.scalars.get(id(value)) or self.memory.find(value)
-                tensors = [each for other in self.companions.values() for each in other.holders_among([value])]
-                self._name_after(holder or known or next(iter(tensors), None), name)
-            self._check_updated()
-            self.ledger.raised(error)
-            self.ledger.close(frame, kept)
-        except Exception as fault:
-            self.fault(fault)
-
-    def _check_updated(self) -> None:
-        """Arrays from outside the block that it stepped in place are its weights, whatever read them since."""
-        for entry in self.updated.values():
-            if entry() is not None:
-                node = self.inputs.rescan(entry, self.inputs.frame)
-                if node.mixed or any(origin.source == "computed" for origin in node.origins):
-                    self.ledger.result(node, "weights", node.site, when=node.id)
-
-    def _name_after(self, holder: Holder | None, variable: str) -> None:
-        """`loss = step(batch)` names the value, whatever `step` called it."""
-        node = getattr(holder, "node", None)
-        if node is not None and not node.named_by_user and node.op != "input" and node.name != variable:
-            node.name = variable if not (node.site and variable in (node.site.target or "").split(",")) else node.name
 
     def fault(self, error: Exception) -> None:
         traceback = error.__traceback__
