@@ -143,8 +143,10 @@ class Tape:
         if node.op == "update":
             return layout.of_update(node, block if node.destroys is None else node.operands[0])
         if node.op == "view":
+            # Of a block that was seen only in parts, the recorder may have taken another part for the parent.
             parent = node.operands[0]
-            return layout.of_view(node, parent if parent.operands else self._blocks.get(parent, parent))
+            owner = layout.owner_of(parent)[0] if self._blocks else parent
+            return layout.of_view(node, parent if owner.operands else self._blocks.get(owner, parent))
         return None if block is None else Moved([layout.shared(node, block)])
 
     def _by_rule(self, node: Node) -> Derivative:
