@@ -22,8 +22,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/torch_overhead.py
+	$(BIN)/python -m pip install -q -e '.[benchmark]'
+	for name in overhead torch_overhead jax_overhead memory front_doors large_graphs startup page derivatives; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 # NumPy's tests print and compare NaNs on purpose, so read pytest's summary and not the verdict.
 numpy-suite: $(VENV)/.dev

@@ -39,6 +39,12 @@ def on_numpy(formula, arrays, folder):
     return recorded(formula, xp, arrays)
 
 
+def gradient_on_numpy(formula, array):
+    with nandebug.record() as graph:
+        nandebug.name(formula(namespace(np), nandebug.name(array, "x")).sum(), "total")
+    return nandebug.check(nandebug.grad(graph, of="total", wrt="x"))
+
+
 def torch_namespace():
     import torch
 
@@ -201,4 +207,9 @@ def on_onnx(formula, arrays, folder):
 
 
 ADAPTERS = {"numpy": on_numpy, "torch": on_torch, "jax": on_jax, "onnx": on_onnx, "pytensor": on_pytensor}
-GRADIENTS = {"torch": gradient_on_torch, "jax": gradient_on_jax, "pytensor": gradient_on_pytensor}
+GRADIENTS = {
+    "numpy": gradient_on_numpy,
+    "torch": gradient_on_torch,
+    "jax": gradient_on_jax,
+    "pytensor": gradient_on_pytensor,
+}

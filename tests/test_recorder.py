@@ -384,3 +384,35 @@ def test_a_long_run_keeps_few_nodes_and_the_whole_explanation():
     (finding,) = findings(watching.graph)
     assert (finding["nan"]["op"], finding["nan"]["iteration"]) == ("sqrt", 101)
     assert "sqrt" in nandebug.debugprint(watching.graph, recursion_rules="NONFINITE", file="str")
+
+
+def test_a_librarys_result_has_the_name_and_not_its_last_op():
+    from scipy.special import logsumexp
+
+    x = np.zeros(2)
+    with nandebug.record() as graph:
+        loss = logsumexp(x)
+    assert graph["loss"].value == loss
+
+
+def test_a_transpose_is_linked_to_its_own_part_of_a_block():
+    first, second = np.arange(8.0).reshape(2, 2, 2)
+    with nandebug.record() as graph:
+        product = first @ second.T
+    assert graph["product"].operands[1].operands[0].name == "second"
+
+
+def test_a_repeated_index_counts_once():
+    zeros = np.zeros(3)
+    with nandebug.record() as graph:
+        np.sqrt.at(ones := zeros - 1, [1] * 9)
+    assert culprit(graph)["count"] == 1
+
+
+def test_a_value_keeps_its_nodes_shape_when_the_array_changes_type_in_place():
+    with nandebug.record() as graph:
+        block = np.zeros(200)
+        block[5:9][0] = np.nan
+        block.dtype = np.float32
+        block[3:9][1] = 2
+    assert all(np.shape(node.value) == node.shape for node in graph if node.value is not None)

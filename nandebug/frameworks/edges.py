@@ -139,4 +139,5 @@ def _name_after(holder: Holder | None, variable: str) -> None:
     """`loss = step(batch)` names the value, whatever `step` called it."""
     node = getattr(holder, "node", None)
     if node is not None and not node.named_by_user and node.op != "input" and node.name != variable:
-        node.name = variable if not (node.site and variable in (node.site.target or "").split(",")) else node.name
+        unpacked = node.site and not node.site.library and variable in (node.site.target or "").split(",")
+        node.name = node.name if unpacked else variable

@@ -28,11 +28,14 @@ def assemble(recorder: Recorder, results: list[tuple[float, Result]], with_unrea
     recent = recorder.nodes[0].id if recorder.nodes else 0
     # An old node has lost its neighbours, so it is taken for its line's value only where that is certain.
     old = [n for n in graph.nodes if n.id < recent and n.op not in _BROUGHT_IN and n.site and not n.site.library]
+    # A library call's last op stands for its value only where the variable was not seen to hold another.
+    held = {(n.site.span, n.name) for n in graph.nodes if n.name and n.site and n.site.library}
     for node in (*old, *delivered):
         if (
             node.name is None
             and node.site
             and node.site.target
+            and (node.site.span, node.site.target) not in held
             and node.op != "update"
             and node.site.phase == "forward"
         ):
