@@ -177,7 +177,8 @@ def _describe(operator: Any) -> Op:
         compiled,
         operator.is_view or aten == "unsafe_view",
     )
-    simple = action is Action.COMPUTE and not each and (not writes or writes == ["self"] == list(op.arguments[:1]))
+    simple = (action is Action.COMPUTE or (action is Action.ALLOCATE and not writes)) and not each
+    simple = simple and (not writes or writes == ["self"] == list(op.arguments[:1]))
     if not simple or torch.Tag.inplace_view in operator.tags or any(argument.is_out for argument in arguments):
         return op
     uses = [READS * (name not in unread) | COMPUTES_WITH * takes_number(op, name) for name in op.arguments]

@@ -11,7 +11,7 @@ import torch
 
 from nandebug.frameworks.torch import private
 from nandebug.frameworks.torch.blocks import Block, layout_of
-from nandebug.frameworks.torch.catalog import COMPUTES_WITH, READS, Op
+from nandebug.frameworks.torch.catalog import COMPUTES_WITH, READS, Action, Op
 from nandebug.frameworks.torch.tensors import NUMBER_TYPES, PLAIN, norm_at_once
 from nandebug.graph import Node, ops
 from nandebug.recording.places import Place
@@ -20,7 +20,7 @@ from nandebug.recording.scan import LAZY_SIZE, SMALL
 if TYPE_CHECKING:
     from nandebug.frameworks.torch.observer import TorchObserver
 
-_Tensor = torch.Tensor
+_Tensor, _ALLOCATE = torch.Tensor, Action.ALLOCATE
 _SETTINGS = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator}
 
 
@@ -141,12 +141,15 @@ class Shortcut:
     def returned(self, op: Op, name: str, result: Any, nodes: list[Node], place: Place, seconds: float) -> bool:
         blocks, recorder, operands = self._blocks, self._recorder, tuple(nodes)
         if type(result) is _Tensor:
-            norm = norm_at_once(result)
+            norm = norm_at_once(result, scan=op.action is not _ALLOCATE)
             if not norm < inf or blocks.find(result) is not None:
                 return False
             layout = layout_of(result)
             node = recorder.add_op(name, operands, layout[1], NUMBER_TYPES[layout[3]], place.site, seconds, norm)
-            blocks.add(result).take(layout, node)
+            (block := blocks.add(result)).take(layout, node)
+            if op.action is _ALLOCATE:
+                node.nans = node.infs = None
+                block.unseen = "empty", node
             return True
         tensors = [each for each in result if each is not None] if type(result) is tuple else []
         if not tensors or any(type(each) is not _Tensor for each in tensors):
