@@ -1,12 +1,15 @@
 """`guard`: the verdict of a watched step, from one that ran natively."""
 
+import collections
 import copy
+import dataclasses
 import logging
 import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from helpers import source
 from torch import nn
@@ -239,7 +242,7 @@ def test_a_returned_mask_is_harmless():
     step = nandebug.guard(lambda x: x.masked_fill(x < 0, -torch.inf))
     step(GOOD)
     assert step(spoiled())[2, 1] == -torch.inf
-    assert "on purpose" in step.watching
+    assert "harmless" in step.watching
     step(GOOD)
     assert step.watching is None
 
@@ -417,3 +420,94 @@ def test_a_watched_numpy_step_has_its_batch_in_the_graph(size):
 
     error, _ = failure(nandebug.guard(step), batch)
     assert (error.graph["batch"].value == batch).all()
+
+
+def test_counters_slots_long_logs_and_a_librarys_generator_are_put_back():
+    @dataclasses.dataclass(slots=True)
+    class Progress:
+        step: int = 0
+
+    seen, progress, log, handled = collections.Counter(), Progress(), [0.0] * 5000, []
+    noise, logger = scipy.stats.norm(), logging.Logger("unregistered")
+    noise.random_state, logger.callHandlers = np.random.RandomState(0), handled.append
+
+    @nandebug.guard
+    def step(x):
+        seen["batches"] += 1
+        progress.step += 1
+        logger.error("step")
+        log.append(noise.rvs())
+        return x.sqrt()
+
+    step(GOOD)
+    step(GOOD)
+    failure(step, spoiled())
+    assert (seen["batches"], progress.step, len(handled)) == (3, 3, 3)
+    assert [*log[5000:], noise.rvs()] == np.random.RandomState(0).normal(size=4).tolist()
+
+
+@pytest.mark.parametrize("healthy_first", [True, False])
+@pytest.mark.parametrize("store", ["list", "attribute", "tensor", "array"])
+def test_what_only_some_calls_store_is_checked(store, healthy_first):
+    kept = SimpleNamespace(list=[], attribute=0.0, tensor=torch.ones(()), array=np.ones(1))
+
+    @nandebug.guard
+    def step(x, stores):
+        if stores:
+            value = x.log().sum()
+            if store == "list":
+                kept.list.append(value.item())
+            elif store == "attribute":
+                kept.attribute = value.item()
+            elif store == "tensor":
+                kept.tensor.lerp_(value, 0.5)
+            else:
+                kept.array -= value.numpy()
+        return x.sum()
+
+    for stores in (False, healthy_first, False):
+        step(GOOD, stores)
+    _, origin = failure(step, spoiled(), True)
+    unknown = store == "tensor" and not healthy_first
+    assert origin["cause"] == ("unreplayed" if unknown else "log_of_negative")
+
+
+def test_a_step_that_updates_on_every_other_call_settles_to_native():
+    net, watched = nn.Linear(3, 1), []
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    @nandebug.guard
+    def step(x, updates):
+        watched.append(bool(private.mode_count()))
+        net(x).sum().backward()
+        if updates:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    for number in range(8):
+        step(GOOD, number % 2)
+    assert watched == [True, False, True, False, False, False, False, False]
+
+
+def test_a_placeholder_of_pythons_own_is_no_finding():
+    step = nandebug.guard(lambda x, tested: {"loss": x.sum(), "accuracy": 0.5 if tested else float("nan")})
+    for number in range(12):
+        step(GOOD, number % 3)
+    assert "harmless" in step.watching
+
+
+def test_a_replay_that_is_stopped_shows_what_it_had_found(tmp_path):
+    @nandebug.guard
+    def step(x):
+        loss = x.log().sum().item()
+        if x.min() < 0:
+            torch.save(loss, tmp_path / "loss")
+        return loss
+
+    step(GOOD)
+    error, origin = failure(step, spoiled())
+    assert (origin["op"], step.watching, "This is what it found first" in str(error)) == (
+        "log",
+        "it writes files",
+        True,
+    )

@@ -374,13 +374,14 @@ def test_a_fault_of_ours_does_not_reach_the_program(monkeypatch, recorder_faults
     assert verdict(graph) == "unchecked"
 
 
-def test_a_long_run_keeps_few_nodes_and_the_whole_explanation():
+def test_a_long_run_keeps_few_nodes_and_the_whole_explanation(monkeypatch):
+    monkeypatch.setattr(recorder, "WINDOW", 200)
     mask = np.array([0, -np.inf])
     with nandebug.watch(action="warn") as watching:
         state = np.ones(2)
-        for step in range(6000):
+        for step in range(600):
             state = np.sqrt(state - (step == 100) * 9) + np.exp(mask + 1)
-    assert len(watching.graph) < 5000
+    assert len(watching.graph) < 700
     (finding,) = findings(watching.graph)
     assert (finding["nan"]["op"], finding["nan"]["iteration"]) == ("sqrt", 101)
     assert "sqrt" in nandebug.debugprint(watching.graph, recursion_rules="NONFINITE", file="str")

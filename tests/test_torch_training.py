@@ -133,3 +133,8 @@ def test_the_pass_is_the_training_step_and_the_parameter_is_named(device):
             optimizer.step()
     origin = culprit(watched.graph)
     assert (origin["phase"], origin["iteration"], origin["name"]) == ("optimizer", 4, "1.weight")
+
+
+def test_a_scaler_does_not_excuse_a_nan_of_the_forward_pass(device):
+    report, _ = scaled_steps(1, lambda output, _: (-output.abs()).log().sum(), 2.0**10)
+    assert [finding["nan"]["op"] for finding in report.to_dict()["findings"]] == ["log"]

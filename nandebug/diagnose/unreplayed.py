@@ -8,8 +8,9 @@ from nandebug.graph import Origin
 def likely_cause(origin: Origin) -> Cause:
     node, what = origin.node, word(origin)
     if node.site is None or node.site.phase != "optimizer":
-        where = "the backward pass" if node.site and node.site.phase == "backward" else "the step"
-        return Cause("unreplayed", f"{where} made it, at an op that is not known", f"{what} was found after {where}.")
+        backward = node.site and node.site.phase == "backward"
+        when = "after the backward pass, so that or the forward pass made it" if backward else "after the step"
+        return Cause("unreplayed", "the op that made it is not known", f"{what} was found {when}.")
     told = f"the optimizer wrote {what} from a finite gradient"
     told += f", {numbers.value_of(origin.evidence[0])}." if origin.evidence else "."
     size = numbers.magnitude(origin.evidence[0]) if origin.evidence else None

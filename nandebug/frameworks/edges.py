@@ -8,16 +8,7 @@ import numpy as np
 
 from nandebug.frameworks.numpy.inputs import Holder
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.values import (
-    ARRAY,
-    FOREIGN,
-    INT,
-    SCALAR,
-    SORTS,
-    SPARSE,
-    copy_of,
-    elements_of,
-)
+from nandebug.frameworks.numpy.values import ARRAY, FOREIGN, INT, JAX, SCALAR, SORTS, SPARSE, copy_of, elements_of
 from nandebug.graph import Node
 from nandebug.recording import tracer
 from nandebug.recording.flow import Flow
@@ -67,7 +58,7 @@ def _node_of(observer: Observer, value: Any) -> Node | None:
 
 
 def keep_argument(observer: Observer, value: Any, name: str, frame: FrameType, after_step: bool) -> None:
-    shape = getattr(value, "shape", None) if SORTS[type(value)] in (ARRAY, FOREIGN) else None
+    shape = getattr(value, "shape", None) if SORTS[type(value)] in (ARRAY, JAX, FOREIGN) else None
     if not isinstance(shape, tuple) or math.prod(shape) > MAX_ARGUMENT_SIZE:
         return
     if SORTS[type(value)] is ARRAY:
@@ -91,10 +82,6 @@ def returned_by_block(observer: Observer, values: list[Any], frame: FrameType) -
     place = place_of(frame, point_of(frame))
     observer.arrive(place, frame)
     for value in values:
-        # One that came from an array became a result then.
-        unexplained = type(value) is float and not math.isfinite(value) and not observer.escaped
-        if unexplained and id(value) not in observer.memory.scalars:
-            name_value(observer, value, "the returned number", place, frame)
         if node := _node_of(observer, value):
             observer.ledger.result(node, "returned", observer.inputs.site)
 

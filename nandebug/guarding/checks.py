@@ -1,19 +1,18 @@
 """The checks on a call that is not recorded."""
 
 import cmath
-import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from nandebug.frameworks.numpy.values import elements_of
 from nandebug.graph.values import Array
-from nandebug.guarding.plan import MAX_NOTED_ITEMS, Plan
+from nandebug.guarding import state
+from nandebug.guarding.plan import MAX_IDLE_ELEMENTS, Plan
 from nandebug.guarding.reach import Path, follow
-from nandebug.guarding.state import Contents
 from nandebug.recording.frames import hidden
 from nandebug.recording.scan import NAN, scan
 from nandebug.recording.tracer import visible_kinds
@@ -44,19 +43,25 @@ def leaves_of(value: Any) -> list[Any]:
     leaves, queue, seen = [], deque([value]), set()
     while queue:
         item = queue.popleft()
-        is_record = is_dataclass(item) and hasattr(item, "__dict__") and not isinstance(item, type)
+        is_record = is_dataclass(item) and not isinstance(item, type)
         if not (is_record or isinstance(item, list | tuple | Mapping)):
             leaves.append(item)
         elif id(item) not in seen:
             seen.add(id(item))
-            queue += item.values() if isinstance(item, Mapping) else vars(item).values() if is_record else item
+            queue += item.values() if isinstance(item, Mapping) else _fields_of(item) if is_record else item
     return leaves
+
+
+def _fields_of(record: Any) -> list[Any]:
+    return [getattr(record, each.name, None) for each in fields(record)]
 
 
 def follow_all(call: tuple[Any, ...], paths: list[Path]) -> Iterator[tuple[Path, Any]]:
     for path in paths:
-        with contextlib.suppress(LookupError):
+        try:
             yield path, follow(call, path)
+        except LookupError:
+            continue
 
 
 class Checks:
@@ -67,13 +72,19 @@ class Checks:
         self._unchecked: Any = None  # the optimizer that stepped last, if its work has not been looked at
         self._saw_huge = False
         self.updates = 0
-        self.surprised = False  # the step did what its plan does not cover
-        holders = (holder for _, holder in follow_all(call, plan.holders))
-        self.contents = [Contents(each) for each in holders if _is_short(each)]
+        self.new_optimizer: Any = None  # or one that is given a closure
+        self.changed_array = False
+        self.overwritten: list[Path] = []  # tensors of which no copy was taken
+        self.contents = [each for _, holder in follow_all(call, plan.holders) if (each := state.noted(holder))]
+        arrays = ((path, each) for path, each in follow_all(call, plan.idle_arrays) if type(each) is np.ndarray)
+        self.arrays = [(path, each, each.copy()) for path, each in arrays if each.size <= MAX_IDLE_ELEMENTS]
+        tensors = [pair for pair in follow_all(call, plan.idle_tensors) if plan.native.is_tensor(pair[1])]
+        self._versions = [(path, tensor, plan.native.version_of(tensor)) for path, tensor in tensors]
 
     @hidden
     def before_step(self, optimizer: Any, has_closure: bool) -> None:
-        self.surprised |= has_closure or optimizer not in self._plan.optimizers
+        if has_closure or optimizer not in self._plan.optimizers:
+            self.new_optimizer = optimizer
         # A scaler tells a fused optimizer to skip the step, and does not call any other.
         skips = has_closure or getattr(optimizer, "found_inf", None) is not None
         self._check(self._gradients([] if skips else self._plan.native.weights_of(optimizer)))
@@ -86,6 +97,14 @@ class Checks:
         plan, call = self._plan, self._call
         candidates: list[_Candidate] = [("returned", leaf, n) for n, leaf in enumerate(leaves_of(returned))]
         candidates += [("kept", tensor, path) for path, tensor in follow_all(call, plan.checked)]
+        for path, array, copy in self.arrays:
+            if array.tobytes() != copy.tobytes():
+                self.changed_array = True
+                candidates += [("kept", array, path)] * (scan(copy) is not None)
+        for path, tensor, version in self._versions if self.new_optimizer is None else ():
+            if plan.native.version_of(tensor) != version:
+                self.overwritten.append(path)
+                candidates.append(("kept", tensor, path))
         for contents in self.contents:
             for key, added in contents.additions():
                 candidates += [("kept", leaf, key if type(key) is str else "") for leaf in leaves_of(added)]
@@ -126,7 +145,3 @@ class Checks:
             return None
         kinds = visible_kinds(elements)
         return elements.values if (kinds if infs else kinds == NAN).any() else None
-
-
-def _is_short(holder: Any) -> bool:
-    return not hasattr(holder, "__len__") or len(holder) <= MAX_NOTED_ITEMS

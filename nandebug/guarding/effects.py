@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import logging
 import os
 import queue
 import socket
@@ -18,6 +19,7 @@ from nandebug.recording.frames import Role, code_of, hidden
 
 WRITES_FILES = "writes files"
 _on_effect: ContextVar[Callable[[str], None] | None] = ContextVar("on_effect", default=None)
+_quiet: ContextVar[bool] = ContextVar("quiet", default=False)
 _lock = threading.Lock()
 _patches = Patches()
 _open: list[object] = []
@@ -50,7 +52,14 @@ def _telling(function: Any, effect: str, applies: Callable[..., bool] | None = N
     return calling(function, hook)
 
 
+@functools.cache
+def _muting() -> type:
+    handle = callable_twin(logging.Logger.handle)
+    return calling(logging.Logger.handle, hidden(lambda *args: None if _quiet.get() else handle(*args)))
+
+
 def _watched() -> Iterator[tuple[Any, type]]:
+    yield logging.Logger.handle, _muting()
     yield io.open, _telling(io.open, WRITES_FILES, _opens_to_write)
     yield os.open, _telling(os.open, WRITES_FILES, _has_write_flags)
     effects: dict[Any, str] = dict.fromkeys((os.remove, os.unlink, os.rename, os.replace, os.mkdir), WRITES_FILES)
@@ -64,9 +73,9 @@ def _watched() -> Iterator[tuple[Any, type]]:
 
 
 @contextlib.contextmanager
-def listening(on_effect: Callable[[str], None]) -> Iterator[None]:
-    """`on_effect` is told of each before it happens, and may raise to prevent it."""
-    token = _on_effect.set(on_effect)
+def listening(on_effect: Callable[[str], None], quietly: bool = False) -> Iterator[None]:
+    """`on_effect` is told of each before it happens, and may raise to prevent it. `quietly`: nothing is logged."""
+    token, quiet_token = _on_effect.set(on_effect), _quiet.set(quietly)
     try:
         with _lock:
             _open.append(token)
@@ -75,6 +84,7 @@ def listening(on_effect: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _on_effect.reset(token)
+        _quiet.reset(quiet_token)
         with _lock:
             _open[:] = [each for each in _open if each is not token]
             if not _open:

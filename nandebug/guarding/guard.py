@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from itertools import islice
 from types import FrameType
@@ -15,8 +16,8 @@ from nandebug.errors import NonFiniteError
 from nandebug.frameworks.session import Session
 from nandebug.graph import Graph, Site
 from nandebug.guarding import unreplayed
-from nandebug.guarding.checks import Checks, Failure, leaves_of
-from nandebug.guarding.plan import Plan, Probe
+from nandebug.guarding.checks import Checks, Failure, follow_all, leaves_of
+from nandebug.guarding.plan import SMALL_TENSOR, Plan, Probe
 from nandebug.guarding.replay import Prevented, Replayed, Start, replay
 from nandebug.recording import workers
 from nandebug.recording.frames import HIDDEN_FILE, hidden, point_of, user_frames
@@ -28,6 +29,9 @@ Step = Callable[Arguments, Returned]
 Save = str | os.PathLike[str] | None
 
 _NOT_TAKEN = "The optimizer's step was not taken."
+_ON_PURPOSE = "returns or keeps a harmless NaN or Inf"
+_STUCK = "its gradient scaler's scale is below 1"
+_LATE = "The step was replayed with the weights as its optimizer had already left them."
 _OVERWRITTEN = "the optimizer has overwritten the weights that it started from"
 # What a NaN may make a library raise.
 _MAY_BE_ABOUT_NUMBERS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
@@ -77,7 +81,9 @@ class _Guarded:
         self._save, self._infs = save, infs
         self._plan: Plan | None = None
         self._obstacle: str | None = None
-        self._doubt = "it has not been called yet"
+        self._doubt = "no call has ended well yet"
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._false_alarms = 0
         self._update_site: Site | None = None
         self._parameters: list[str] = []
         with contextlib.suppress(TypeError, ValueError):
@@ -107,20 +113,38 @@ class _Guarded:
                 self._explain(error, self._replay(plan, call, start, frame))
             raise
         else:
-            if checks.surprised or any(scaler.get_scale() < 1 for scaler in plan.scalers):
-                self._watch_next("its optimizer or its gradient scaler has changed")
+            self._learn(plan, call, checks)
             return returned
-        if error_to_raise := self._diagnose(failure, plan, call, start, frame, finished):
+        error_to_raise = self._diagnose(failure, plan, call, start, frame, finished, checks)
+        self._learn(plan, call, checks)
+        if error_to_raise:
             raise error_to_raise
-        self._watch_next("it returns or keeps a NaN or an Inf on purpose")
+        self._false_alarms += 1
+        self._watch_next(f"it {_ON_PURPOSE}")
+        if self._false_alarms > 2:
+            self._obstacle = _ON_PURPOSE  # a replay every few calls would cost more than watching
         return returned
+
+    def _learn(self, plan: Plan, call: tuple[Any, ...], checks: Checks) -> None:
+        """From a call that took a branch which the probed one did not."""
+        for path, tensor in follow_all(call, checks.overwritten):
+            plan.idle_tensors.remove(path)
+            plan.checked.append(path)
+            plan.noted += [path] * (tensor.numel() <= SMALL_TENSOR)
+        if checks.changed_array:
+            self._plan, self._obstacle = None, "changes a NumPy array"
+        if checks.new_optimizer is not None:
+            self._optimizers.add(checks.new_optimizer)
+            self._watch_next("it has used an optimizer in a new way")
+        if _is_stuck(plan):
+            self._watch_next(_STUCK)
 
     def _watch_next(self, doubt: str) -> None:
         self._plan, self._doubt = None, doubt
 
     @hidden
     def _watched(self, call: tuple[Any, ...], frame: FrameType) -> Any:
-        probe = None if self._obstacle or self._plan else Probe(call)
+        probe = None if self._obstacle or self._plan else Probe(call, self._optimizers)
         watcher, returned, error = watch(self._save, self._infs), None, None
         with contextlib.ExitStack() as stack:
             stack.enter_context(probe.watching() if probe else _NOTHING)
@@ -149,9 +173,9 @@ class _Guarded:
         try:
             Checks(plan, call, self._infs).at_end(returned)
         except Failure:
-            self._watch_next("it returns or keeps a NaN or an Inf on purpose")
+            self._watch_next(f"it {_ON_PURPOSE}")
         else:
-            self._plan = None if any(scaler.get_scale() < 1 for scaler in plan.scalers) else plan
+            self._plan, self._doubt = None if _is_stuck(plan) else plan, _STUCK
 
     def _keep_arguments(self, call: tuple[Any, ...], frame: FrameType, session: Session, after: bool = False) -> None:
         names = [*self._parameters, *(f"argument {n}" for n in range(len(self._parameters), len(call[1])))]
@@ -180,24 +204,40 @@ class _Guarded:
 
     @hidden
     def _diagnose(
-        self, failure: Failure, plan: Plan, call: tuple[Any, ...], start: Start, frame: FrameType, finished: bool
+        self,
+        failure: Failure,
+        plan: Plan,
+        call: tuple[Any, ...],
+        start: Start,
+        frame: FrameType,
+        finished: bool,
+        checks: Checks,
     ) -> NonFiniteError | None:
         """None if the replay shows that the value is harmless."""
         notes = [] if finished or failure.stage != "gradients" else [_NOT_TAKEN]
-        replayed = _OVERWRITTEN if failure.stage == "update" else self._replay(plan, call, start, frame)
+        if failure.stage == "update":
+            replayed: Replayed | str = _OVERWRITTEN
+        elif failure.stage == "kept" and failure.owner in checks.overwritten:
+            replayed = "the step has overwritten a tensor that it had not written before"
+        else:
+            replayed = self._replay(plan, call, start, frame)
         if isinstance(replayed, str):
             why = replayed
-        elif isinstance(replayed.ending, Prevented):
-            why = f"it was stopped where the step {replayed.ending.args[0]}"
-        elif isinstance(replayed.ending, Failure) and replayed.ending.is_like(failure):
-            if check(replayed.graph, infs=self._infs).verdict == "spoiled":
-                late = "The step was replayed with the weights as its optimizer had already left them."
-                return self._error(replayed.graph, notes + [late] * bool(failure.updates))
-            if finished:
-                return None
-            why = "the recorder takes the value for a deliberate one"
         else:
-            why = "the second run went another way, as it can when the step is compiled or rests on other state"
+            ending, spoiled = replayed.ending, check(replayed.graph, infs=self._infs).verdict == "spoiled"
+            notes += [_LATE] * bool(failure.updates)
+            if isinstance(ending, Failure) and ending.is_like(failure):
+                if spoiled or finished:
+                    return self._error(replayed.graph, notes) if spoiled else None
+                why = "the recorder takes the value for a deliberate one"
+            elif isinstance(ending, Prevented):
+                self._plan, self._obstacle = None, ending.args[0]
+                why = f"it was stopped where the step {ending.args[0]}"
+            else:
+                why = "the second run went another way, as it can when the step is compiled or rests on other state"
+            if spoiled:
+                doubt = f"The replay did not reach the check that failed, since {why}. This is what it found first."
+                return self._error(replayed.graph, [doubt, *notes])
         notes.insert(0, f"A replay could not show the op, since {why}.")
         site = self._update_site if failure.stage == "update" else None
         site = site or _site_of(frame) or Site("", 0, self._name)
@@ -209,6 +249,10 @@ class _Guarded:
 
 
 _NOTHING = contextlib.nullcontext()
+
+
+def _is_stuck(plan: Plan) -> bool:
+    return any(scaler.get_scale() < 1 for scaler in plan.scalers)
 
 
 def _site_of(frame: FrameType) -> Site | None:

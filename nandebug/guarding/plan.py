@@ -13,12 +13,13 @@ from typing import Any
 
 from nandebug.frameworks.numpy.values import OTHER, SORTS, SPARSE
 from nandebug.guarding import effects, state
-from nandebug.guarding.reach import Found, Path, TooLarge, reach
-from nandebug.recording.scan import scan
+from nandebug.guarding.reach import Found, Path, TooLarge, is_generator, reach
+from nandebug.recording.scan import is_inexact, scan
 
-MAX_NOTED_ITEMS = 2000  # a longer list is a log, and is not copied before each call
+MAX_IDLE_HOLDERS = 200
+MAX_IDLE_ELEMENTS = 1 << 17
 MAX_NOTED_ELEMENTS = 1 << 24
-_SMALL_TENSOR = 1 << 14
+SMALL_TENSOR = 1 << 14
 _QUEUES = (queue.Queue, queue.SimpleQueue)
 
 
@@ -30,11 +31,14 @@ def torch_side(name: str) -> Any:
 @dataclass
 class Plan:
     native: Any  # `frameworks.torch.native`, or None
-    holders: list[Path] = field(default_factory=list)  # containers that the step changes
+    holders: list[Path] = field(default_factory=list)  # containers that the step changes, or that are the user's
     generators: list[Path] = field(default_factory=list)
     random_modules: list[Any] = field(default_factory=list)  # whose global generators it may draw from
     noted: list[Path] = field(default_factory=list)  # tensors that it may overwrite before a check fails
     checked: list[Path] = field(default_factory=list)  # buffers, and the other tensors that it writes
+    # What the probed call left alone, but another may write.
+    idle_tensors: list[Path] = field(default_factory=list)
+    idle_arrays: list[Path] = field(default_factory=list)
     leaves: list[Path] = field(default_factory=list)  # tensors that get gradients
     optimizers: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
     scalers: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
@@ -43,17 +47,18 @@ class Plan:
 class Probe:
     """Around a watched call. Afterwards `obstacle` says why the step cannot be replayed, or `plan` says how."""
 
-    def __init__(self, call: tuple[Any, ...]) -> None:
+    def __init__(self, call: tuple[Any, ...], optimizers: "weakref.WeakSet[Any]") -> None:
+        """`optimizers`: those that earlier calls have used. This call's are added."""
         self.obstacle: str | None = None
         self._call = call
         self._native, self._overwrites = torch_side("native"), torch_side("overwrites")
-        self._plan = Plan(self._native)
+        self._plan = Plan(self._native, optimizers=optimizers)
         self._before = self._reach()
-        self._contents = [(f, state.Contents(f.value)) for f in self._before if isinstance(f.value, state.HOLDERS)]
+        self._contents = [(f, state.Contents(f.value)) for f in self._before if state.is_holder(f.value)]
         self._arrays = [(f, state.fingerprint(f.value)) for f in self._before if state.is_writable_array(f.value)]
         self._gradients = [each.value.grad for each in self._tensors(self._before) if each.value.is_leaf]
         self._written: dict[int, tuple[Any, bool]] = {}  # each storage, and whether an optimizer had stepped by then
-        self._stepping = False
+        self._stepping = self._stepped = False
         self._random = state.global_random_states()
         for found in self._before:
             if isinstance(found.value, io.IOBase) and found.value not in (sys.stdout, sys.stderr):
@@ -87,10 +92,10 @@ class Probe:
 
     def _on_write(self, storage: Any) -> None:
         if not self._stepping:
-            self._written.setdefault(id(storage), (storage, bool(self._plan.optimizers)))
+            self._written.setdefault(id(storage), (storage, self._stepped))
 
     def _before_step(self, optimizer: Any, has_closure: bool) -> None:
-        self._stepping = True
+        self._stepping = self._stepped = True
         self._plan.optimizers.add(optimizer)
         if has_closure or self._native.has_own_hooks(optimizer):
             self._object("gives its optimizer a closure or a hook, which may change the gradients")
@@ -108,9 +113,10 @@ class Probe:
             if contents.changed() and not any(found.value is each.state for each in self._plan.optimizers):
                 self._note_holder(found, contents)
                 returned = returned + [value for _, value in contents.additions()]
+        self._note_idle(after)
         if not all(map(self._can_check, returned)):
             self._object("returns or keeps a value that only the recorder can check")
-        self._plan.generators = [found.path for found in after if state.is_generator(found.value)]
+        self._plan.generators = [found.path for found in after if is_generator(found.value)]
         packages = {found.value.__name__ for found in after if type(found.value) is ModuleType}
         for module, now in state.global_random_states().items():
             if now != self._random[module] or packages & {module.__name__, module.__name__.partition(".")[0]}:
@@ -118,6 +124,17 @@ class Probe:
         if self._native:
             self._note_tensors(self._tensors(after))
         return None if self.obstacle or self._native is not torch_side("native") else self._plan
+
+    def _note_idle(self, found: list[Found]) -> None:
+        plan, budget = self._plan, MAX_IDLE_ELEMENTS
+        lasting = [each for each in found if each.is_own and not each.is_argument and len(each.path) > 1]
+        noted = set(plan.holders)
+        holders = [each.path for each in lasting if state.is_holder(each.value) and each.path not in noted]
+        plan.holders += holders[:MAX_IDLE_HOLDERS]
+        arrays = [each for each in lasting if state.is_writable_array(each.value) and is_inexact(each.value.dtype)]
+        for each in sorted(arrays, key=lambda each: each.value.size):
+            if (budget := budget - each.value.size) >= 0:
+                plan.idle_arrays.append(each.path)
 
     def _can_check(self, value: Any) -> bool:
         if self._native and self._native.is_tensor(value):
@@ -127,7 +144,7 @@ class Probe:
     def _note_holder(self, found: Found, contents: state.Contents) -> None:
         if found.is_argument:
             self._object("changes its arguments")
-        elif contents.shrank() and len(found.value) > MAX_NOTED_ITEMS:
+        elif contents.shrank() and len(found.value) > state.MAX_NOTED_ITEMS:
             self._object(f"may draw its own batch from `{found.name}`")
         self._plan.holders.append(found.path)
 
@@ -150,9 +167,12 @@ class Probe:
             elif after_step is not None and (id(tensor) in weights or (tensor.requires_grad and not after_step)):
                 self._object(f"writes to the weight `{found.name}` itself")
             is_state = after_step is not None or id(tensor) not in older or (False, "_buffers") in found.path
-            if not is_state or storage is None or id(tensor) in weights or id(tensor) in state_of_optimizers:
+            if storage is None or id(tensor) in weights or id(tensor) in state_of_optimizers:
                 continue
-            if after_step is False or (tensor.numel() <= _SMALL_TENSOR and tensor.is_floating_point()):
+            if not is_state:
+                plan.idle_tensors += [found.path] * (tensor.is_floating_point() and not found.is_argument)
+                continue
+            if after_step is False or (tensor.numel() <= SMALL_TENSOR and tensor.is_floating_point()):
                 plan.noted.append(found.path)
                 size += tensor.numel()
             # A mask that a buffer has always held is not news.

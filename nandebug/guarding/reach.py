@@ -2,11 +2,12 @@
 
 import argparse
 import functools
+import random
 import sys
 from collections import UserDict, defaultdict, deque
 from collections.abc import Iterator
 from itertools import islice
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from nandebug.recording.frames import is_user_file
@@ -16,6 +17,7 @@ _ENDS = 500  # of a longer sequence, so many items at each end are looked into
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict)
 _TRAINING_STATE = ("torch.nn.modules.", "torch.optim.", "torch.amp.")
 _ATOMS = {int, float, complex, bool, str, bytes, type(None)}
+_VARS = True, "__dict__"
 _CALLED_UNNAMED = ("_", "forward")
 
 # From the call's `(function, args, kwargs)`. Each link is whether it is an attribute, and its name or key.
@@ -26,6 +28,7 @@ class Found(NamedTuple):
     path: Path
     value: Any
     name: str = "an argument"  # of the nearest variable or attribute
+    is_own: bool = True  # the user's, and not a library's bookkeeping
 
     @property
     def is_argument(self) -> bool:
@@ -64,6 +67,7 @@ class _Walk:
     def __init__(self) -> None:
         self._queue: deque[Found] = deque()
         self._name = Found._field_defaults["name"]  # of what is being looked into
+        self._is_own = True
         self._names: set[str] = set()
         self._unnamed: defaultdict[str, list[Found]] = defaultdict(list)
         self._found: dict[int, Found] = {}
@@ -74,7 +78,7 @@ class _Walk:
             found = self._queue.popleft()
             if type(found.value) not in _ATOMS and id(found.value) not in self._found:
                 self._found[id(found.value)] = found
-                self._name = found.name
+                self._name, self._is_own = found.name, found.is_own
                 self._look_into(found.path, found.value)
             if len(self._found) > MAX_OBJECTS:
                 raise TooLarge
@@ -105,10 +109,24 @@ class _Walk:
             if is_user_file(str(vars(value).get("__file__") or sys.prefix + "/site-packages/")):
                 self._add_namespace((*path, (True, "__dict__")), vars(value))
         elif cls.__dictoffset__ and (issubclass(cls, _RECORDS) or _is_training_state(cls)):
+            self._is_own = issubclass(cls, _RECORDS) or _is_users(cls)
             self._add_attributes(path, value, "__dict__", "__class__")
-        elif cls.__dictoffset__ and _is_users(cls):
-            self._add_attributes(path, value, "__class__")
-            self._add_namespace((*path, (True, "__dict__")), vars(value))
+        elif _is_users(cls):
+            self._add_attributes(path, value, "__class__", *slots_of(cls))  # type: ignore[arg-type]
+            if cls.__dictoffset__:
+                self._add_namespace((*path, (True, "__dict__")), vars(value))
+        else:
+            self._add_generators(path, value, 3)
+
+    def _add_generators(self, path: Path, owner: Any, levels: int) -> None:
+        """Of a library's object, such as a frozen distribution, nothing else is ours to put back."""
+        is_plain = type(owner).__dictoffset__ and not isinstance(owner, type | ModuleType | FunctionType)
+        for name, value in list(vars(owner).items()) if levels and is_plain else ():
+            inner = (*path, (True, "__dict__"), (False, name))
+            if is_generator(value):
+                self._queue.append(Found(inner, value, name))
+            else:
+                self._add_generators(inner, value, levels - 1)
 
     def _add_items(self, path: Path, holder: Any) -> None:
         if isinstance(holder, dict):
@@ -118,12 +136,15 @@ class _Walk:
             items = ((n, holder[n]) for n in (*range(min(size, _ENDS)), *range(max(size - _ENDS, _ENDS), size)))
         for key, item in items:
             if type(item) not in _ATOMS:
-                self._queue.append(Found((*path, (False, key)), item, key if type(key) is str else self._name))
+                is_own = self._is_own and not (type(key) is str and key.startswith("_") and path[-1:] == (_VARS,))
+                self._queue.append(Found((*path, (False, key)), item, key if type(key) is str else self._name, is_own))
 
     def _add_attributes(self, path: Path, owner: Any, *names: str) -> None:
         for name in names:
             try:
-                self._queue.append(Found((*path, (True, name)), follow(owner, ((True, name),)), self._name))
+                self._queue.append(
+                    Found((*path, (True, name)), follow(owner, ((True, name),)), self._name, self._is_own)
+                )
             except LookupError:
                 continue
 
@@ -148,6 +169,20 @@ class _Walk:
         for constant in code.co_consts:
             if type(constant) is CodeType:
                 self._learn_names(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> tuple[str, ...]:
+    """Those that the user's own classes declare."""
+    members = (item for base in filter(_is_users, cls.__mro__) for item in vars(base).items())
+    return tuple(name for name, member in members if type(member) is MemberDescriptorType)
+
+
+def is_generator(value: Any) -> bool:
+    """Of random numbers."""
+    module = str(type(value).__module__)
+    named = type(value).__name__ in ("Generator", "RandomState") and module.startswith(("numpy.random", "torch"))
+    return named or type(value) is random.Random
 
 
 def _is_users(cls: type) -> bool:

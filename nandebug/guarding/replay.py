@@ -2,11 +2,13 @@
 
 import contextlib
 import io
-import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nandebug.frameworks.modes import unrecorded
 from nandebug.frameworks.session import Session
@@ -14,7 +16,7 @@ from nandebug.graph import Graph
 from nandebug.guarding import effects, state
 from nandebug.guarding.checks import Checks, Failure, follow_all, leaves_of
 from nandebug.guarding.plan import Plan, torch_side
-from nandebug.guarding.reach import reach
+from nandebug.guarding.reach import is_generator, reach
 from nandebug.recording.frames import hidden
 
 
@@ -30,11 +32,13 @@ class Start:
         self._undo += state.random_state(
             [*plan.random_modules, *(each for _, each in follow_all(call, plan.generators))]
         )
-        self._versions = []
+        self._undo += [partial(np.copyto, array, copy) for _, array, copy in checks.arrays]
+        self._versions: list[Callable[[], bool]] = []
         if native := plan.native:
             self._undo += native.random_state()
             self._undo.append(native.contents([t for _, t in follow_all(call, plan.noted) if native.is_tensor(t)]))
-            self._versions = native.versions([each for each in leaves_of(call[1:]) if native.is_tensor(each)])
+            given = (each for each in leaves_of(call[1:]) if native.is_tensor(each) and not each.requires_grad)
+            self._versions = [partial(_differs, native.version_of, each, native.version_of(each)) for each in given]
 
     @property
     def arguments_changed(self) -> bool:
@@ -43,6 +47,10 @@ class Start:
     def go_back(self) -> None:
         for undo in self._undo:
             undo()
+
+
+def _differs(version_of: Callable[[Any], int], tensor: Any, version: int) -> bool:
+    return version_of(tensor) != version
 
 
 class Replayed(NamedTuple):
@@ -68,7 +76,7 @@ def replay(
         returned = None
         try:
             prepare(session)
-            with effects.listening(_prevent):
+            with effects.listening(_prevent, quietly=True):
                 returned = call[0](*call[1], **call[2])
             session.returned(leaves_of(returned), frame)
             unrecorded(checks.at_end, returned)
@@ -85,8 +93,8 @@ def _prevent(effect: str) -> None:
 
 def _undo_at_exit(stack: contextlib.ExitStack, plan: Plan, call: tuple[Any, ...]) -> None:
     values = [found.value for found in reach(call)]
-    undo: list[state.Undo] = [state.Contents(value).restore for value in values if isinstance(value, state.HOLDERS)]
-    undo += state.random_state([*state.global_random_states(), *filter(state.is_generator, values)])
+    undo: list[state.Undo] = [state.Contents(value).restore for value in values if state.is_holder(value)]
+    undo += state.random_state([*state.global_random_states(), *filter(is_generator, values)])
     undo += state.array_contents(filter(state.is_writable_array, values))
     for step in undo:
         stack.callback(step)
@@ -125,5 +133,3 @@ def _silence(stack: contextlib.ExitStack) -> None:
     stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
     stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
     stack.enter_context(warnings.catch_warnings(action="ignore"))
-    stack.callback(logging.disable, logging.root.manager.disable)
-    logging.disable()

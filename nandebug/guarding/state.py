@@ -4,22 +4,29 @@ import pickle
 import random
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
+from operator import delitem, is_, setitem
 from types import CellType
 from typing import Any
 
 import numpy as np
 
 from nandebug.graph.values import Array
+from nandebug.guarding.reach import slots_of
 
 Undo = Callable[[], object]
 MAX_ARRAY_BYTES = 1 << 28
-HOLDERS = (dict, list, deque, set, CellType)
+MAX_NOTED_ITEMS = 2000
+_CONTAINERS = (dict, list, deque, set, CellType)
+
+
+def is_holder(value: Any) -> bool:
+    return issubclass(type(value), _CONTAINERS) or bool(slots_of(type(value)))  # type: ignore[arg-type]
 
 
 class Contents:
-    """What a dict, a list, a deque, a set or a cell held."""
+    """What a dict, a list, a deque, a set, a cell or an object's slots held."""
 
     __slots__ = ("_before", "holder")
 
@@ -29,21 +36,21 @@ class Contents:
 
     def changed(self) -> bool:
         now, before = _contents(self.holder), self._before
-        if len(now) != len(before):
+        if len(now) != len(before) or not all(map(is_, now, before)):
             return True
-        if isinstance(before, dict):
-            return any(key not in before or before[key] is not value for key, value in now.items())
-        return any(old is not new for old, new in zip(before, now, strict=True))
+        return isinstance(before, dict) and not all(map(is_, now.values(), before.values()))
 
     def shrank(self) -> bool:
         return len(_contents(self.holder)) < len(self._before)
 
-    def additions(self) -> Iterator[tuple[Any, Any]]:
+    def additions(self) -> list[tuple[Any, Any]]:
         """Each value that it did not hold before, with its key if it has one."""
+        if not self.changed():
+            return []
         now, before = _contents(self.holder), self._before
         known = set(map(id, before.values() if isinstance(before, dict) else before))
         items = now.items() if isinstance(now, dict) else ((None, value) for value in now)
-        return ((key, value) for key, value in items if id(value) not in known)
+        return [(key, value) for key, value in items if id(value) not in known]
 
     def restore(self) -> None:
         holder, before = self.holder, self._before
@@ -52,32 +59,51 @@ class Contents:
         if isinstance(holder, CellType):
             if before:
                 holder.cell_contents = before[0]
-        elif isinstance(holder, dict):
-            # Key by key: another thread may be reading these globals.
-            for key in [key for key in holder if key not in before]:
-                del holder[key]
-            holder.update({key: value for key, value in before.items() if holder.get(key, before) is not value})
+        elif isinstance(before, dict):
+            # Key by key: another thread may be reading these globals, and a `Counter`'s `update` adds.
+            put, drop = (setitem, delitem) if isinstance(holder, dict) else (object.__setattr__, object.__delattr__)
+            now = _contents(holder)
+            for key in now.keys() - before.keys():
+                drop(holder, key)
+            for key, value in before.items():
+                if key not in now or now[key] is not value:
+                    put(holder, key, value)
         else:
             holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(before)
 
 
+class Tail:
+    """Of a list that is too long to copy before each call, and so is taken for a log."""
+
+    def __init__(self, holder: list[Any]) -> None:
+        self._holder, self._length = holder, len(holder)
+
+    def additions(self) -> list[tuple[Any, Any]]:
+        return [(None, value) for value in self._holder[self._length :]]
+
+    def restore(self) -> None:
+        del self._holder[self._length :]
+
+
+def noted(holder: Any) -> Contents | Tail | None:
+    """In time that does not grow with it."""
+    if isinstance(holder, dict | list | deque | set) and len(holder) > MAX_NOTED_ITEMS:
+        return Tail(holder) if isinstance(holder, list) else None
+    return Contents(holder) if is_holder(holder) else None
+
+
 def _contents(holder: Any) -> Any:
     if isinstance(holder, dict):
         return dict.copy(holder)
-    if not isinstance(holder, CellType):
+    if isinstance(holder, list | deque | set):
         return list(holder)
+    if not isinstance(holder, CellType):
+        return {name: getattr(holder, name) for name in slots_of(type(holder)) if hasattr(holder, name)}  # type: ignore[arg-type]
     try:
         return [holder.cell_contents]
     except ValueError:
         return []
-
-
-def is_generator(value: Any) -> bool:
-    """Of random numbers."""
-    module = str(type(value).__module__)
-    named = type(value).__name__ in ("Generator", "RandomState") and module.startswith(("numpy.random", "torch"))
-    return named or type(value) is random.Random
 
 
 def random_state(generators: Iterable[Any]) -> list[Undo]:

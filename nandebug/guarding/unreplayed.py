@@ -49,9 +49,8 @@ def _name(failure: Failure, plan: Plan, call: tuple[Any, ...]) -> str | None:
     if isinstance(owner, str):
         return owner or None
     found = reach(call)
-    names: dict[int, str] = {id(each.value): each.name for each in found} | native.names_in(
-        [each.value for each in found]
-    )
+    names = {id(each.value): each.name for each in found}
+    names |= native.names_in([each.value for each in found]) if native else {}
     if failure.stage == "kept":
         return names.get(id(follow(call, owner)))
     if failure.stage == "gradients":

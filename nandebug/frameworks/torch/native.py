@@ -84,10 +84,9 @@ def weight_behind(optimizer: Any, tensor: torch.Tensor) -> tuple[torch.Tensor, s
     return next(owners, (tensor, None))
 
 
-def versions(tensors: list[torch.Tensor]) -> list[Callable[[], bool]]:
-    """For each that is no weight, a test of whether it has been written since."""
-    noted = [(each, private.version_of(each)) for each in tensors if not (each.requires_grad or each.is_inference())]
-    return [lambda each=each, version=version: private.version_of(each) != version for each, version in noted]  # type: ignore[misc]
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write. An inference tensor has none."""
+    return 0 if tensor.is_inference() else private.version_of(tensor)
 
 
 @hidden

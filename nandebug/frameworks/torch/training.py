@@ -141,8 +141,8 @@ class Training:
             return
         place, inverse_scale = steps[0].place, steps[0].named["inv_scale"].tensor
         for origin in (each for node in bad for made in node.origins for each in (made, made.inf) if each):
-            origin.expected = True
-            origin.dropped_by = "GradScaler", place.site
+            if not _is_forward_fault(origin):
+                origin.expected, origin.dropped_by = True, ("GradScaler", place.site)
         self._skipped = [*self._skipped[-_HOPELESS_STEPS:], (bad[0], place)]
         # At 1 exactly, it may be only looking: `step` does that for a fused optimizer.
         if inverse_scale is not None and inverse_scale.item() > 1:
@@ -179,6 +179,14 @@ def _unexpect(origins: Iterable[Origin]) -> None:
 
 def _any_computed(origins: Iterable[Origin]) -> bool:
     return any(origin.source == "computed" for origin in origins)
+
+
+def _is_forward_fault(origin: Origin) -> bool:
+    """Bad data, or a NaN or a pole in the forward pass. A scaler is there for overflows, and these are none."""
+    first = origin.inf or origin
+    if first.node.site is None or first.node.site.phase == "backward" or first.expected or first.source == "collective":
+        return False
+    return first.kind == "nan" or first.source == "input" or any("all_zero" in each.traits for each in first.evidence)
 
 
 def _not_from_scale(node: Node) -> bool:
