@@ -1,6 +1,7 @@
 """The front doors for derivatives of a recorded graph."""
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 from nandebug.autodiff import sweeps
 from nandebug.autodiff.errors import DerivativeError, described
 from nandebug.autodiff.workspace import Workspace
+from nandebug.errors import UncheckedWarning
 from nandebug.frameworks.modes import unrecorded
 from nandebug.graph import Graph, Node
 from nandebug.graph.bulk import collector_paused
+from nandebug.graph.graph import ancestry
 from nandebug.graph.values import Array
 from nandebug.recording.scan import is_inexact, is_numeric
 
@@ -112,7 +115,7 @@ def _gradients(graph: Graph, result: Node, sources: list[Node]) -> Graph:
     for source, gradient in zip(sources, gradients, strict=True):
         work.output(gradient, source, f"{source.name or source.op}.grad")
     unused = [source for source, gradient in zip(sources, gradients, strict=True) if gradient is None]
-    return _with_notes(work.graph(), result, unused)
+    return _with_notes(work.graph(), result, unused, _dead_end(graph, result, sources))
 
 
 @collector_paused()
@@ -123,7 +126,7 @@ def _tangent(graph: Graph, result: Node, sources: list[Node], tangents: list[Any
     given = [(copies[source], _fitted(tangent, source)) for source, tangent in zip(sources, tangents, strict=True)]
     tangent = sweeps.forward(work, copies[result], given)
     work.output(tangent, result, f"{result.name or result.op}.tangent")
-    return _with_notes(work.graph(), result, sources if tangent is None else [])
+    return _with_notes(work.graph(), result, sources if tangent is None else [], _dead_end(graph, result, sources))
 
 
 def _fitted(tangent: Any, source: Node) -> Array:
@@ -135,10 +138,30 @@ def _fitted(tangent: Any, source: Node) -> Array:
     return array.astype(source.dtype)
 
 
+_PASSED_TO_MATHS = re.compile(r"(?<![\w.])(?!(?:print|name|int|bool|str|nandebug\.name)\()[\w.]+(?<!\.append)\([-+ ]*$")
+_MISSING = "any part of the derivative that goes through"
 _ZERO = "so that derivative is zero"
 
 
-def _with_notes(graph: Graph, result: Node, unused: list[Node]) -> Graph:
+def _dead_end(graph: Graph, result: Node, sources: list[Node]) -> Node | None:
+    """A number that varies, was passed to a call, and was read by no op, though a new number came in after it."""
+    newest = max((node.id for node in ancestry([result]) if not node.operands and is_inexact(node.dtype)), default=0)
+    used = {operand for node in graph for operand in node.operands}
+    used |= {each.node for each in graph.results if each.how not in ("unread", "number")}
+    varying = set(sources)
+    for node in itertools.takewhile(lambda node: node.id < newest, graph):
+        if is_inexact(node.dtype) and not varying.isdisjoint(node.operands):
+            varying.add(node)
+            site = node.site if node not in used and not node.shape else None
+            if site and not site.library and _PASSED_TO_MATHS.search(site.source[: site.start]):
+                return node
+    return None
+
+
+def _with_notes(graph: Graph, result: Node, unused: list[Node], dead_end: Node | None) -> Graph:
+    if dead_end:
+        graph.complete = False
+        graph.unchecked.append(f"{_MISSING} {described(dead_end)}, which went into code that cannot be seen")
     graph.notes += [f"{described(result)} does not vary with {described(source)}, {_ZERO}." for source in unused]
     return graph
 
@@ -147,4 +170,7 @@ def _warned(graph: Graph) -> Graph:
     for note in graph.notes:
         if _ZERO in note:
             warnings.warn(note, stacklevel=3)
+    for text in graph.unchecked:
+        if text.startswith(_MISSING):
+            warnings.warn(f"this leaves out {text}", UncheckedWarning, 3)
     return graph

@@ -141,3 +141,9 @@ def test_an_op_in_a_library_shows_both_lines():
         scipy.stats.variation(np.array([np.inf, 1.0, 2]))
     text = str(nandebug.check(graph, strict=True))
     assert re.search(r"scipy.stats.variation\(.*\n +\^+\n +inside scipy/\S+:\d+, in \w+\n", text)
+
+
+def test_a_negative_stored_variance(tmp_path):
+    setting = "x, one = torch.ones(2, 1), torch.ones(1)"
+    (finding,) = findings(recorded(tmp_path, setting, "y = F.batch_norm(x, one, -one, one, one)"))
+    assert (finding["nan"]["cause"], "stored variance" in finding["nan"]["message"]) == ("sqrt_of_negative", True)

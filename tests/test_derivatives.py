@@ -423,3 +423,18 @@ def test_the_commands_statuses(tmp_path, words, status, said):
     assert (ran.exception.exit_code if ran.exception else ran.return_value) == status
     assert said in (str(ran.exception) if ran.exception else ran.output)
     assert file.read_bytes() == SAMPLE.read_bytes()
+
+
+def test_a_number_that_goes_round_by_an_attribute_is_not_dropped_in_silence():
+    class Model:
+        def prepare(self, w):
+            self.gain = math.exp(w[0])
+
+    model, w, log = Model(), np.array([0.7, 0.4]), []
+    with nandebug.record() as graph:
+        log.append(w[1])
+        model.prepare(w)
+        loss = np.sum(model.gain * w)
+    with pytest.warns(nandebug.UncheckedWarning, match="leaves out any part of the derivative") as caught:
+        assert nandebug.check(nandebug.grad(graph, "loss", "w")).verdict == "unchecked"
+    assert f":{Model.prepare.__code__.co_firstlineno + 1}" in str(caught[0].message)

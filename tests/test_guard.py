@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import logging
+import queue
 import random
 from types import SimpleNamespace
 
@@ -309,8 +310,8 @@ def test_a_file_that_only_some_calls_write_is_not_written_twice(tmp_path):
         return x.sqrt()
 
     step(GOOD)
-    error, _ = failure(step, spoiled())
-    assert ((tmp_path / "notes").read_text(), "where the step writes files" in str(error)) == ("x", True)
+    _, origin = failure(step, spoiled())
+    assert ((tmp_path / "notes").read_text(), origin["op"]) == ("x", "sqrt")
 
 
 def test_arguments_that_only_some_calls_change_are_not_changed_twice():
@@ -496,18 +497,18 @@ def test_a_placeholder_of_pythons_own_is_no_finding():
     assert "harmless" in step.watching
 
 
-def test_a_replay_that_is_stopped_shows_what_it_had_found(tmp_path):
+def test_a_replay_that_is_stopped_shows_what_it_had_found():
     @nandebug.guard
     def step(x):
         loss = x.log().sum().item()
         if x.min() < 0:
-            torch.save(loss, tmp_path / "loss")
+            queue.Queue().put(loss)
         return loss
 
     step(GOOD)
     error, origin = failure(step, spoiled())
     assert (origin["op"], step.watching, "This is what it found first" in str(error)) == (
         "log",
-        "it writes files",
+        "it uses a queue",
         True,
     )

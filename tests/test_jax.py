@@ -458,3 +458,12 @@ def test_guard_keeps_watching_a_jitted_step_and_keeps_its_failing_batch():
     with pytest.raises(nandebug.NonFiniteError, match="log of a number below 0") as raised:
         step(jnp.array([1.0, -2.0]))
     assert (raised.value.graph["batch"].value.tolist(), "only the recorder" in step.watching) == ([1, -2], True)
+
+
+def test_an_eager_gradient_that_nothing_reads_is_a_result():
+    def work():
+        gradient = jax.grad(lambda x: jnp.sqrt((x * x).sum()))(jnp.zeros(3))
+        assert gradient.shape == (3,)
+
+    with pytest.raises(nandebug.NonFiniteError, match="derivative of sqrt"), nandebug.watch():
+        work()

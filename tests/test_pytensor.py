@@ -242,3 +242,12 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pytensor", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'nandebug\[pytensor\]'"):
         from_pytensor(x)
+
+
+def test_arithmetic_that_the_compiler_moves_past_a_reshape_keeps_its_line():
+    x, w = pt.matrix("x"), pt.vector("w")
+    chance = pt.sigmoid(x @ w)
+    loss = -pt.log(1 - chance).sum()
+    graph = nandebug.from_pytensor([loss, pytensor.grad(loss, w)], {x: np.array([[100.0, 1]]), w: np.ones(2)})
+    origin = nandebug.check(graph).to_dict()["findings"][0]["nan"]
+    assert origin["derivative"]["of"] in ("log", "sigmoid")

@@ -197,12 +197,21 @@ def test_a_folder(check, tmp_path):
     for number in range(3):
         np.save(f"run é/shards/{number}.npy", [1.0, np.nan if number == 1 else 2])
     np.save("run é/.venv/theirs.npy", [np.nan])
-    torch.save(argparse.Namespace(lr=1), "run é/training_args.bin")
+    torch.save(argparse.FileType(), "run é/training_args.bin")
     (tmp_path / "run é/tokens.bin").write_bytes(b"\1\2\3")
     status, out, _ = check("run é")
     titles = [line for line in out.splitlines() if line.startswith("==")]
     assert (status, titles) == (1, ["== run é/shards/1.npy", "== run é/training_args.bin", "== 2 other files"])
-    assert "refers to argparse.Namespace" in out
+    assert "refers to argparse.FileType" in out
+
+
+def test_a_half_written_checkpoint_does_not_hide_the_rest_of_its_folder(check, tmp_path):
+    (tmp_path / "run").mkdir()
+    state = {"args": argparse.Namespace(lr=np.nan), "best_model_score": torch.tensor(np.inf)}
+    torch.save(state, "run/1.pt")
+    (tmp_path / "run/2.pt").write_bytes((tmp_path / "run/1.pt").read_bytes()[:200])
+    status, out, _ = check("run")
+    assert (status, "NaN in 1 of 2 arrays" in out, "args.lr" in out, "it is damaged" in out) == (1, True, True, True)
 
 
 def test_without_torch_only_checkpoints_are_refused(python):

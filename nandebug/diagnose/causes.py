@@ -183,6 +183,9 @@ def _outside_domain(origin: Origin) -> Cause | None:
     # An operand that was overwritten in place leaves no traits, but these ops fail in one way only.
     if op in ("sqrt", "rsqrt"):
         return Cause("sqrt_of_negative", "sqrt of a negative number", f"{told}. sqrt takes 0 and above.")
+    if op == "batch_norm" and len(origin.evidence) == 5 and has(origin, "negative", -1):
+        message = f"{told}. The last of these is the stored variance, whose root it takes."
+        return Cause("sqrt_of_negative", "a stored variance is negative", message)
     if op in ops.LOGARITHMS:
         bound = "-1" if op == "log1p" else "0"
         return Cause("log_of_negative", f"{op} of a number below {bound}", f"{told}. {op} takes numbers above {bound}.")

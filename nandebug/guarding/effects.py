@@ -38,6 +38,19 @@ def _has_write_flags(_: Any = None, flags: int = 0, *__: Any, **___: Any) -> boo
     return bool(flags & (os.O_WRONLY | os.O_RDWR))
 
 
+def _open_nothing(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if "+" in mode or isinstance(file, int):
+        tell(WRITES_FILES)
+    return original(os.devnull, mode.replace("x", "w"), *args, **kwargs)
+
+
+# In a replay, what the first run has done already is left out.
+_REPEATS: dict[Any, Callable[..., Any]] = dict.fromkeys(
+    (os.remove, os.unlink, os.rename, os.replace, os.mkdir), lambda *_, **__: None
+)
+_REPEATS[io.open] = _open_nothing
+
+
 @functools.cache
 def _telling(function: Any, effect: str, applies: Callable[..., bool] | None = None) -> type:
     original = callable_twin(function)
@@ -46,6 +59,8 @@ def _telling(function: Any, effect: str, applies: Callable[..., bool] | None = N
     def hook(*args: Any, **kwargs: Any) -> Any:
         # An import may write its bytecode.
         if (applies is None or applies(*args, **kwargs)) and code_of(sys._getframe(1)).role is not Role.UNRECORDED:
+            if _quiet.get() and function in _REPEATS:
+                return _REPEATS[function](original, *args, **kwargs)
             tell(effect)
         return original(*args, **kwargs)
 
@@ -67,14 +82,14 @@ def _watched() -> Iterator[tuple[Any, type]]:
     effects |= dict.fromkeys((subprocess.Popen.communicate, subprocess.Popen.wait, os.system), "runs a program")
     effects[socket.socket.__init__] = "uses the network"
     if torch := sys.modules.get("torch"):
-        effects[torch.save] = WRITES_FILES
+        effects[torch.save], _REPEATS[torch.save] = WRITES_FILES, _REPEATS[os.remove]
     for function, effect in effects.items():
         yield function, _telling(function, effect)
 
 
 @contextlib.contextmanager
 def listening(on_effect: Callable[[str], None], quietly: bool = False) -> Iterator[None]:
-    """`on_effect` is told of each before it happens, and may raise to prevent it. `quietly`: nothing is logged."""
+    """`on_effect` hears of each beforehand, and may raise to prevent it. `quietly`: nothing is logged or saved."""
     token, quiet_token = _on_effect.set(on_effect), _quiet.set(quietly)
     try:
         with _lock:

@@ -65,5 +65,5 @@ def _found(origin: Origin) -> str:
 
 
 def _harmless(origin: Origin) -> str:
-    why = ", a plain number and not a tensor" if origin.source == "constant" else ""
+    why = ", taken for a starting value" if origin.source == "constant" else ""
     return f"{_found(origin)} in `{inert(origin.node.name or '')}`{why}."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nandebug.cli import output
-from nandebug.errors import ArrayFileError, UnreadableError
+from nandebug.errors import ArrayFileError
 
 if TYPE_CHECKING:
     from nandebug.graph import Graph
@@ -75,7 +75,7 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def _read(file: Path, named: bool) -> "tuple[Graph, bool]":
-    """And whether it is a file of arrays. In a folder, one that cannot be read safely does not stop the rest."""
+    """And whether it is a file of arrays. In a folder, one that cannot be read does not stop the rest."""
     import zipfile
 
     from nandebug.graph import Graph, load
@@ -87,12 +87,14 @@ def _read(file: Path, named: bool) -> "tuple[Graph, bool]":
     reader = reader_for(file)
     if reader is None and zipfile.is_zipfile(file):
         return load(file), False
+    if reader is None and file.suffix == ".onnx":
+        raise click.UsageError(f"{file} is a model: use nandebug run")
     if reader is None:
         raise click.UsageError(f"{file} is not a nandebug graph, a .npy, .npz or .safetensors file, or a checkpoint")
     try:
         return graph_of_file(file, reader), True
     except ArrayFileError as error:
-        if named or not isinstance(error, UnreadableError):
+        if named:
             raise click.UsageError(str(error)) from error
         graph = Graph()
         graph.unchecked.append(str(error).replace(str(file), "it", 1))

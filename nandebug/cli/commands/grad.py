@@ -29,6 +29,7 @@ def grad(
     from nandebug.autodiff.errors import described
     from nandebug.graph import load
     from nandebug.progress import progress
+    from nandebug.render.excerpts import Excerpts
     from nandebug.render.terminal import inert
 
     if str(save) == "-":
@@ -51,6 +52,7 @@ def grad(
         lines = [f"Gradient of {described(result)} by {', '.join(map(described, sources))}."]
         if result.nans or result.infs:
             lines += [f"note: `{of}` is itself not finite; `nandebug check` says why."]
+        lines += [f"{each.name} = {Excerpts()(each)}" for each in gradients.outputs]
         lines += [f"note: {note}" for note in gradients.notes]
         output.show(report, sys.stdout, "".join(f"{inert(line)}\n" for line in lines) + "\n")
     if json_file:

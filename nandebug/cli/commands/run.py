@@ -133,4 +133,6 @@ def _program(words: list[str]) -> Program:
     if words[0].startswith("-"):
         known = [name for option in run.params for name in (*option.opts, *option.secondary_opts) if name[0] == "-"]
         raise click.UsageError(f"no such option: {words[0]}; the options are {', '.join(known)} and -m")
+    if Path(words[0]).suffix in (".nangraph", ".npy", ".npz", ".safetensors", ".pt", ".pth", ".ckpt"):
+        raise click.UsageError(f"{words[0]} is not a program: use nandebug check")
     return Program(words[0], False, words[1:])

@@ -61,7 +61,9 @@ class JaxObserver:
                     output, node, found[position].taint if found else None
                 )
                 if node.origins and not decides:
-                    self.host.ledger.made(held, place, call.frame if place.direct else None)
+                    # The backward pass computes only what leads to a gradient, so what it leaves unread is one.
+                    made_at = place.variant(direct=True) if scope.backward else place
+                    self.host.ledger.made(held, made_at, call.frame if place.direct else None)
         if met_bad and found is None and nodes and nodes[0] and op not in ops.TESTS:
             tracer.note_drops(nodes[0], operands)
 

@@ -1,6 +1,7 @@
 """What is worked out once for a graph: each variable's site and name, as written or as the compiler rewrites it."""
 
 from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -122,5 +123,12 @@ class _Heir(Feature):  # type: ignore[misc]
         waiting = [new]
         while waiting and old in self._sites:
             if (variable := waiting.pop()) not in self._sites:
-                self._sites[variable] = replace(self._sites[old])
+                self._sites[variable] = replace(self._sites[self._forebear(variable, old)])
                 waiting += [*variable.owner.inputs, *variable.owner.outputs] if variable.owner else []
+
+    def _forebear(self, variable: Any, old: Any) -> Any:
+        """A reshape that is moved to before some arithmetic replaces that arithmetic too, but is not its line."""
+        if not (variable.owner and old.owner and op_name(old.owner.op) in ops.MOVES):
+            return old
+        nearby = (each for each in islice(ancestors([old]), 20) if each.owner and each in self._sites)
+        return next((each for each in nearby if op_name(each.owner.op) == op_name(variable.owner.op)), old)

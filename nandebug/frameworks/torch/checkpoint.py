@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from nandebug.recording.scan import is_inexact
 MAX_NESTING = 100
 # A view can repeat a few stored numbers any number of times.
 MAX_REPEATED = 1 << 28
+# The best score so far, and the range that a quantization observer has seen.
+_STARTS_INFINITE = re.compile(r"(^|[._])(best|worst|kth_value|min_val|max_val)(_[a-z_]+)?$")
 
 
 def read(path: Path) -> Iterator[Found]:
@@ -32,6 +35,8 @@ def read(path: Path) -> Iterator[Found]:
             raise ArrayFileError(f"{path} is nested more than {MAX_NESTING} deep, which is the limit")
         if isinstance(value, float | complex):
             yield _numbers(name, value)
+        elif isinstance(value, Namespace):
+            stack.append((keys, vars(value)))
         elif id(value) in seen:
             continue
         elif isinstance(value, torch.Tensor) and not value.is_nested:
@@ -54,7 +59,11 @@ def _label(key: object) -> str:
 def _load(path: Path) -> Any:
     mappable = _is_mappable(path)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.sparse.check_sparse_tensor_invariants(),  # type: ignore[no-untyped-call]
+            torch.serialization.safe_globals([Namespace]),  # it only holds attributes
+        ):
             try:
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
             except RuntimeError as error:
@@ -131,6 +140,8 @@ def _tensor(name: str, tensor: torch.Tensor) -> Found:
         return f"`{name}` has no numbers that can be read ({tensor.dtype} on {tensor.device})"
     dtype = np.dtype(number_type(tensor.dtype))
     tally = Tally(name, shape, dtype, locate)
+    if len(shape) < 2 and _STARTS_INFINITE.search(name):
+        tally.inf_source = "constant"
     for piece in _pieces(tensor) if is_inexact(dtype) and tensor.numel() else ():
         tally.add(to_array(piece))
     return tally
