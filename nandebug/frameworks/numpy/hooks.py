@@ -137,6 +137,9 @@ def make_resize(original: Any) -> Callable[..., Any]:
         # `args` must be the only reference that this frame holds: NumPy counts them.
         for observer in tuple(workers.everyone) if args else ():
             guarded(observer, Observer.forget, observer, args[0])
+        # From 3.14 NumPy allows only the variable's own. The others here are that of `args`, and of this very call.
+        if sys.version_info >= (3, 14) and args and sys.getrefcount(args[0]) <= 3:
+            kwargs["refcheck"] = False
         try:
             return original(*args, **kwargs)
         except Exception as error:
