@@ -240,7 +240,7 @@ def test_arrays_can_be_resized_during_and_after(recording):
             b.resize(9)
         del alias
         c = a - 1
-    c.resize(2)
+    c.resize(2, refcheck=sys.version_info < (3, 14))  # from 3.14, NumPy refuses a variable that may be unbound
     assert (a.tolist(), c.tolist()) == ([2, 2, 2, 0, 0, 0], [1, 1])
 
 

@@ -45,7 +45,7 @@ def spots_of(kinds: Array, shape: tuple[int, ...], coords: Array | None = None) 
     cells, indices, on_diagonal = _dense(kinds) if coords is None else _sparse(kinds.ravel(), shape, coords)
     count = int(np.count_nonzero(kinds))
     axes = tuple(Touched(each.size, tuple(each[:LISTED].tolist()), int(each[-1])) for each in indices)
-    return Spots((cells + ord("0")).tobytes().decode(), axes, count, bool(on_diagonal == count))
+    return Spots((cells + ord("0")).astype(np.uint8).tobytes().decode(), axes, count, bool(on_diagonal == count))
 
 
 def _dense(kinds: Array) -> tuple[Array, list[Array], int]:
