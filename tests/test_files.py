@@ -155,6 +155,12 @@ def retyped_in_place():
     return x + 1
 
 
+def torch_view_of_nans_and_infs():
+    import torch
+
+    return (torch.tensor([[0.0, 1, 2], [0, 1, 2]]) / torch.tensor([0.0, 0, 1])).T
+
+
 def unusual_types():
     return [np.zeros(3, dtype) / np.zeros(3, dtype) for dtype in (">f4", np.clongdouble, ml_dtypes.bfloat16)]
 
@@ -169,6 +175,7 @@ def unusual_types():
         index_outside_a_sparse_matrix,
         repeated_writes,
         retyped_in_place,
+        torch_view_of_nans_and_infs,
         unusual_types,
     ],
 )
