@@ -349,7 +349,7 @@ def test_a_method_guards_each_instance_and_keeps_none_alive():
     class Trainer:
         def __init__(self):
             self.net = nn.Linear(3, 1)
-            self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1)
+            self.optimizer = torch.optim.Adam(self.net.parameters())
             self.unused = iter([])
 
         @nandebug.guard

@@ -43,7 +43,7 @@ def leaves_of(value: Any) -> list[Any]:
     leaves, queue, seen = [], deque([value]), set()
     while queue:
         item = queue.popleft()
-        is_record = is_dataclass(item) and not isinstance(item, type)
+        is_record = is_dataclass(type(item))
         if not (is_record or isinstance(item, list | tuple | Mapping)):
             leaves.append(item)
         elif id(item) not in seen:

@@ -52,13 +52,13 @@ def suspects(tensors: Sequence[torch.Tensor]) -> list[int]:
     """The positions of those that may hold a NaN or an Inf, or whose squares may. Each device is waited for once."""
     found: list[int] = []
     waiting: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
-    with torch.no_grad(), private.without_modes():
+    with private.without_modes():
         for position, tensor in enumerate(tensors):
             if type(tensor) in PLAIN and answers_at_once(tensor) and norm_at_once(tensor) < _HUGE:
                 continue
             dense = dense_part(tensor)
             if dense is not None and dense.numel() and (dense.is_floating_point() or dense.is_complex()):
-                waiting.setdefault((dense.device, dense.dtype), {})[position] = dense
+                waiting.setdefault((dense.device, dense.dtype), {})[position] = dense.detach()
         for (_, dtype), group in waiting.items():
             if dtype.is_floating_point and dtype.itemsize > 1:
                 norms = private.norm_of_each(list(group.values()), torch.float32 if dtype.itemsize == 2 else None)
@@ -69,9 +69,8 @@ def suspects(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def state_of(optimizer: Any) -> list[torch.Tensor]:
-    """Without the step counts."""
-    each = (state.items() for state in optimizer.state.values() if isinstance(state, dict))
-    return [value for items in each for key, value in items if key != "step" and type(value) is torch.Tensor]
+    each = (state.values() for state in optimizer.state.values() if isinstance(state, dict))
+    return [value for values in each for value in values if type(value) is torch.Tensor]
 
 
 def is_narrow(tensor: torch.Tensor) -> bool:
@@ -112,8 +111,7 @@ def random_state() -> list[Undo]:
 
 
 def contents(tensors: list[torch.Tensor]) -> Undo:
-    with torch.no_grad():
-        copies = [tensor.clone() for tensor in tensors]
+    copies = [tensor.detach().clone() for tensor in tensors]
 
     def put_back() -> None:
         for tensor, copy in zip(tensors, copies, strict=True):
