@@ -438,3 +438,14 @@ def test_a_number_that_goes_round_by_an_attribute_is_not_dropped_in_silence():
     with pytest.warns(nandebug.UncheckedWarning, match="leaves out any part of the derivative") as caught:
         assert nandebug.check(nandebug.grad(graph, "loss", "w")).verdict == "unchecked"
     assert f":{Model.prepare.__code__.co_firstlineno + 1}" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("size", [10, 10_000])
+def test_an_index_that_was_shuffled_in_place_is_read_again(size):
+    rng = np.random.default_rng(0)
+    w, scales = rng.random(size), rng.random(size)
+    with nandebug.record() as graph:
+        order = np.arange(size)
+        rng.shuffle(order)
+        loss = (w[order] * scales).sum()
+    np.testing.assert_array_equal(gradient(graph, "w")[order], scales)

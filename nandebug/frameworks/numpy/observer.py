@@ -68,7 +68,10 @@ class Observer:
             call.values = [v for v in call.values if SORTS[type(v)] is not SCALAR or id(v) in scalars]
         lazily = call.op.name in ops.MOVES and call.op.name != "astype"
         written = set(map(id, call.targets))
-        return [self.inputs.holder(value, lazily=lazily or id(value) in written) for value in call.values]
+        return [
+            self.inputs.holder(value, lazily=(lazily and not (position and _is_index(value))) or id(value) in written)
+            for position, value in enumerate(call.values)
+        ]
 
     def returned(self, call: Call, result: Any) -> None:
         """A call that wrote none of its arguments has returned."""
@@ -281,3 +284,8 @@ class Observer:
         self.ledger.reset()
         self.inputs.frame = None
         self.recorder.passes.clear()
+
+
+def _is_index(value: Any) -> bool:
+    """All of an index is read, however little of the array that it picks from."""
+    return type(value) is np.ndarray and value.dtype.kind in "biu"
