@@ -1,6 +1,7 @@
 """What makes watching cheap must not change what it finds."""
 
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -169,3 +170,33 @@ def test_memory_stays_flat_with_a_mask_in_every_step(library, monkeypatch):
     with nandebug.watch():
         counts = [held_after(1200), held_after(1200)]
     assert counts[1] - counts[0] < 600
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1.0, "clean"), (1e25, "spoiled")])
+def test_batch_normalisation_is_recorded_alike_with_and_without_values(scale, expected):
+    def nodes(block):
+        norm, batch = torch.nn.BatchNorm1d(2), torch.tensor([[1.0, 2.0], [3.0, -2.0 * scale]])
+        with warnings.catch_warnings(action="ignore"), block as entered:
+            norm(batch)
+            norm(batch / scale)
+        graph = getattr(entered, "graph", entered)
+        made = [node for node in graph if node.op == "batch_norm"]
+        return verdict(graph), [(n.name, n.output, n.destroys, n.internal, n.nans, n.infs, n.shape) for n in made]
+
+    watched = nodes(nandebug.watch(action="warn"))
+    assert watched == nodes(nandebug.record())
+    assert watched[0] == expected and [each[0] for each in watched[1]].count("running_var") == 2
+
+
+def test_a_draw_in_place_does_not_read_what_it_overwrites():
+    with nandebug.record() as graph:
+        mask = torch.empty(4).fill_(torch.nan).bernoulli_(0.5)
+        drawn = torch.bernoulli(mask / 2)
+    assert graph["mask"].nans == 0 and [each.op for each in graph["drawn"].operands] == ["divide"]
+
+
+@pytest.mark.parametrize("block", [nandebug.watch, nandebug.record])
+def test_seeding_a_generator_does_not_fill_the_graph(block):
+    with block() as entered:
+        np.random.RandomState(0).normal(size=2) * 2
+    assert len(list(getattr(entered, "graph", entered))) < 50

@@ -3,6 +3,7 @@
 import builtins
 import copy
 import dis
+import inspect
 import linecache
 import re
 import sys
@@ -23,7 +24,8 @@ _CALLEE = re.compile(rf"({_DOTTED_NAME.pattern})\(")
 _NON_FINITE_WORD = re.compile(r"(?<![a-z])(nan|inf|infty|infinity)(?![a-z_])", re.IGNORECASE)
 _COMMENT = re.compile(r"#[^\n\"']*$", re.MULTILINE)
 _INSTALL_FOLDER = re.compile(r".*[/\\](site|dist)-packages[/\\]")
-_COMPILED = ("cython_function_or_method", "fused_cython_function", "method_descriptor", "builtin_function_or_method")
+_COMPILED = {"cython_function_or_method", "fused_cython_function", "method_descriptor", "builtin_function_or_method"}
+_COMPILED |= {"wrapper_descriptor"}  # a compiled class's `__init__`
 _codes, _USER, _LIBRARY = CODES.get, Role.USER, Role.LIBRARY
 
 
@@ -211,9 +213,10 @@ def _compiled_callee(user: FrameType, site: Site) -> LibraryCall | None:
         # The owner is itself computed. Only `default_rng(0).normal(...)` is common enough to know by name.
         generator = getattr(sys.modules.get("numpy.random"), "Generator", None)
         callee = getattr(generator, match[1], None)
-    if type(callee).__name__ not in _COMPILED:
+    code = inspect.getattr_static(callee, "__init__") if issubclass(type(callee), type) else callee
+    if type(code).__name__ not in _COMPILED:
         return None
-    module = str(getattr(getattr(callee, "__objclass__", callee), "__module__", None))
+    module = str(getattr(getattr(code, "__objclass__", code), "__module__", None))
     package = module.partition(".")[0]
     if package in (*sys.stdlib_module_names, "None", "numpy", "torch") and not module.startswith("numpy.random"):
         return None

@@ -31,16 +31,6 @@ class Shortcut:
         self._memory = memory
         self._inputs = inputs
 
-    def only_counts(self, args: tuple[Any, ...]) -> bool:
-        """For indexing: one element of an array of integers, none of which is garbage, and nor is what it is given."""
-        array = args[0]
-        if type(array) is not _ndarray or type(args[1]) is not int or array.dtype.type not in _WHOLE_NUMBERS:
-            return False
-        memory = self._memory
-        entry, held = memory.find(array) or memory.find(array.base), memory.scalars.get(id(args[-1]))
-        plain_value = type(args[-1]) is int or type(args[-1]) in _WHOLE_NUMBERS
-        return plain_value and not (entry and (entry.root or entry).shadow) and not (held and held.blame)
-
     def operands(self, op: Op, args: tuple[Any, ...], site: Site) -> tuple[Node, ...] | None:
         """Before the op runs."""
         memory = self._memory
@@ -169,6 +159,16 @@ class Shortcut:
         if op.action is _ASSIGN and nodes[0].nans is None:
             node.nans = node.infs = None
         return node
+
+
+def only_counts(memory: Memory, args: tuple[Any, ...]) -> bool:
+    """For indexing: one element of an array of integers, none of which is garbage, and nor is what it is given."""
+    array = args[0]
+    if type(array) is not _ndarray or type(args[1]) is not int or array.dtype.type not in _WHOLE_NUMBERS:
+        return False
+    entry, held = memory.find(array) or memory.find(array.base), memory.scalars.get(id(args[-1]))
+    plain_value = type(args[-1]) is int or type(args[-1]) in _WHOLE_NUMBERS
+    return plain_value and not (entry and (entry.root or entry).shadow) and not (held and held.blame)
 
 
 def is_temporary(entry: Entry, site: Site) -> bool:

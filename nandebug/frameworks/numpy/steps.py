@@ -10,7 +10,7 @@ from nandebug.frameworks.modes import FREE, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
 from nandebug.frameworks.numpy.memory import Entry
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.shortcut import is_temporary
+from nandebug.frameworks.numpy.shortcut import is_temporary, only_counts
 from nandebug.frameworks.numpy.values import FOREIGN, JAX, SEQUENCE, SORTS, TABLE
 from nandebug.frameworks.numpy.writes import Write, before_overwrite, commit
 from nandebug.graph import Node, ops
@@ -109,11 +109,12 @@ def begin(
     """None if the op is not to be recorded, though the ops inside it may be."""
     try:
         observer = observers[0]
-        shortcut = observer.shortcut if len(observers) == 1 else None
+        alone = len(observers) == 1
+        shortcut = observer.shortcut if alone else None
         place = point.places.get(None)
         # Seeding one `RandomState` indexes an array of integers 1,248 times.
         in_library = not place.direct if place else point.role is Role.LIBRARY
-        if in_library and op.action in _INDEXING and not op.skip and shortcut and shortcut.only_counts(args):
+        if in_library and op.action in _INDEXING and not op.skip and alone and only_counts(observer.memory, args):
             return None
         place = place or place_of(frame, point)
         if place is None:

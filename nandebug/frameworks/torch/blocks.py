@@ -28,6 +28,13 @@ def extent(layout: Layout) -> tuple[int, int]:
     return offset * dtype.itemsize, (offset + span) * dtype.itemsize
 
 
+@lru_cache(maxsize=4096)
+def _bytes_if_whole(layout: Layout) -> int | None:
+    """The size of a storage that it would fill exactly."""
+    size = math.prod(layout[1]) * layout[3].itemsize
+    return size if size == extent(layout)[1] else None
+
+
 def overlap(first: Layout, second: Layout) -> bool:
     (start, end), (other_start, other_end) = extent(first), extent(second)
     return start < other_end and other_start < end
@@ -54,7 +61,7 @@ class Block(weakref.ref[Any]):
         self.is_gradient = False
 
     def covers(self, layout: Layout) -> bool:
-        return math.prod(layout[1]) * layout[3].itemsize == self.nbytes == extent(layout)[1]
+        return _bytes_if_whole(layout) == self.nbytes
 
     def take(self, layout: Layout, node: Node) -> None:
         """The first node of a new block."""

@@ -67,7 +67,8 @@ _RENAMED = {
 _VOCABULARY = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize"}
 # Of these, the first argument gives a shape, or is only written.
-_IGNORES_SELF = re.compile(r".*_like|new_.*|copy|fill|zero|normal|uniform|random|exponential|geometric|cauchy|resize.*")
+_IGNORES_SELF = re.compile(r".*_like|new_.*|copy|fill|zero|uniform|random|exponential|geometric|cauchy|resize.*")
+_DRAWS = re.compile(r"normal|bernoulli")  # likewise when in place, but otherwise it holds their parameters
 # Their later outputs are notes for the backward pass, and may hold leftover memory or a harmless -Inf.
 _KEEPS_NOTES = re.compile(
     r"(layer|batch|group|rms)_norm|attention|ctc_loss|rnn|lstm|gru|embedding_bag|nll_loss|log_sigm"
@@ -99,6 +100,7 @@ class Op:
     ignored: bool = False  # it has nothing to do with numbers
     # For `Shortcut`, by position: what it does with each argument. Empty if it cannot take the op.
     uses: tuple[int, ...] = ()
+    in_place: bool = False  # it writes its first argument, and returns that
 
     def name_given(self, alpha: Any) -> str:
         return "subtract" if self.name == "add" and isinstance(alpha, int | float) and alpha < 0 else self.name
@@ -155,7 +157,7 @@ def _describe(operator: Any) -> Op:
         )
     if aten.startswith("fused_") and "grads" in writes:
         writes.remove("grads")
-    if _IGNORES_SELF.fullmatch(aten) and not (aten == "normal" and not writes):
+    if _IGNORES_SELF.fullmatch(aten) or (writes == ["self"] and _DRAWS.fullmatch(aten)):
         unread.add("self")
     if torch.Tag.inplace_view in operator.tags:
         writes = []
@@ -178,8 +180,9 @@ def _describe(operator: Any) -> Op:
         operator.is_view or aten == "unsafe_view",
     )
     simple = (action is Action.COMPUTE or (action is Action.ALLOCATE and not writes)) and not each
-    simple = simple and (not writes or writes == ["self"] == list(op.arguments[:1]))
+    in_place = writes == ["self"] == list(op.arguments[:1])
+    simple = simple and (not writes or in_place or operator is torch.ops.aten.native_batch_norm.default)
     if not simple or torch.Tag.inplace_view in operator.tags or any(argument.is_out for argument in arguments):
         return op
     uses = [READS * (name not in unread) | COMPUTES_WITH * takes_number(op, name) for name in op.arguments]
-    return replace(op, uses=tuple(uses))
+    return replace(op, uses=tuple(uses), in_place=in_place)

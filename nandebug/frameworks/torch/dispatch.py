@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -15,6 +15,7 @@ from nandebug.frameworks.numpy.steps import guarded
 from nandebug.frameworks.torch import bridge, private
 from nandebug.frameworks.torch.catalog import OPS, Op, op_for
 from nandebug.frameworks.torch.observer import TorchObserver
+from nandebug.frameworks.torch.shortcut import Target
 from nandebug.frameworks.torch.tensors import has_own_dispatch
 from nandebug.graph import Node
 from nandebug.recording import workers
@@ -49,14 +50,15 @@ class Watching(private.Mode):
         if types and any(map(has_own_dispatch, types)) and private.schema_of(func) is not None:
             # The subclass runs ops on its plain parts, and we see those.
             return func(*args, **(kwargs or {})) if any(map(private.is_symbolic, types)) else NotImplemented
-        place = nodes = target = steps = None
+        place = nodes = steps = None
+        targets: Sequence[Target] = ()
         if not op.ignored and thread.mode is not OURS and _is_for(observer):
-            if op.aten == "lift_fresh":
+            if op.aten == "lift_fresh" and _may_have_history(here.data):
                 run_step(observer, _lifted, args[0], frame)
             # A mode beneath ours would see the shortcut's own ops.
             short = op.uses and observer.shortcut and not _mode_count()
             if short:
-                place, nodes, target = _begin(observer, op, args, kwargs, frame)
+                place, nodes, targets = _begin(observer, op, args, kwargs, frame)
             if not short or (place is not None and nodes is None):
                 steps = run_step(observer, TorchObserver.before, op, args, kwargs or {}, frame, place)
         run = point_of(frame).call if frame else None
@@ -72,16 +74,16 @@ class Watching(private.Mode):
             run_step(observer, TorchObserver.after, steps, result, perf_counter() - start, frame)
         elif place is not None and nodes is not None:
             seconds = perf_counter() - start
-            if not _finish(observer, op, args, kwargs, place, nodes, target, result, seconds):
+            if not _finish(observer, op, kwargs, place, nodes, targets, result, seconds):
                 call = args, kwargs or {}, frame, place
-                run_step(observer, TorchObserver.after_all, op, call, target, result, seconds)
+                run_step(observer, TorchObserver.after_all, op, call, targets, result, seconds)
         return result
 
 
 def _begin(
     observer: TorchObserver, op: Op, args: tuple[Any, ...], kwargs: Any, frame: FrameType | None
-) -> tuple[Place | None, list[Node] | None, Any]:
-    """Where the op is, and its operands and target if the shortcut takes it. No place: there is nothing to record."""
+) -> tuple[Place | None, list[Node] | None, Sequence[Target]]:
+    """Where the op is, and its operands and targets if the shortcut takes it. No place: there is nothing to record."""
     host, shortcut, sites = observer.host, observer.shortcut, observer.sites
     assert shortcut is not None
     try:
@@ -91,30 +93,29 @@ def _begin(
             if block is not None and block.state is not None and block.state.nans == 0:
                 if sites.has_new_derivative():
                     sites.place(op.name, frame, args, op.aten)
-                return None, None, None
+                return None, None, ()
             place = sites.place(op.name, frame, args, op.aten)
             if place is None or observer.backlog:
-                return place, None, None
+                return place, None, ()
             nodes = shortcut.operands(op, args, kwargs, place, frame)
-            target = shortcut.target(op, *args) if op.writes and nodes is not None else None
-            if nodes is None or (op.writes and not target):
-                return place, None, None
+            targets = shortcut.targets(op, args) if op.writes and nodes is not None else ()
+            if nodes is None or targets is None:
+                return place, None, ()
             if host.ledger.attentive and host.ledger.minds(place) and place.site.phase != "backward":
                 unrecorded(guarded, host, host.arrive, place, frame)
-            return place, nodes, target
+            return place, nodes, targets
     except Exception as error:
         host.fault(error)
-        return None, None, None
+        return None, None, ()
 
 
 def _finish(
     observer: TorchObserver,
     op: Op,
-    args: tuple[Any, ...],
     kwargs: Any,
     place: Place,
     nodes: list[Node],
-    target: Any,
+    targets: Sequence[Target],
     result: Any,
     seconds: float,
 ) -> bool:
@@ -124,11 +125,13 @@ def _finish(
     try:
         name = op.name_given(kwargs.get("alpha")) if kwargs else op.name
         with observer.host.lock:
-            if target:
-                return shortcut.wrote(op, name, target[0], args[0], nodes, place, seconds)
+            if op.in_place:
+                return shortcut.wrote(op, name, targets[0], nodes, place, seconds)
             if op.is_view:
                 return shortcut.viewed(op, result, nodes, place, seconds)
-            return shortcut.returned(op, name, result, nodes, place, seconds)
+            if type(result) is torch.Tensor:
+                return shortcut.returned(op, name, result, nodes, place, seconds)
+            return shortcut.returned_several(op, name, result, targets, nodes, place, seconds)
     except Exception as error:
         observer.host.fault(error)
         return True
@@ -145,6 +148,10 @@ def _is_for(observer: TorchObserver) -> bool:
         observer.recorder.unchecked["ops were captured in a CUDA graph, whose replays cannot be seen"] = True
         return False
     return True
+
+
+def _may_have_history(data: Any) -> bool:
+    return not (type(data) in (int, bool) or (type(data) is list and not data))
 
 
 def _lifted(observer: TorchObserver, tensor: torch.Tensor, frame: FrameType | None) -> None:

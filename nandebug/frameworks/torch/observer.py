@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -15,7 +15,7 @@ from nandebug.frameworks.torch import private
 from nandebug.frameworks.torch.backlog import Backlog
 from nandebug.frameworks.torch.blocks import Block, Blocks, Mark, Ref, layout_of, overlap
 from nandebug.frameworks.torch.catalog import Action, Op, takes_number
-from nandebug.frameworks.torch.shortcut import Shortcut
+from nandebug.frameworks.torch.shortcut import Shortcut, Target
 from nandebug.frameworks.torch.sites import Sites
 from nandebug.frameworks.torch.steps import Number, Output, Step
 from nandebug.frameworks.torch.tensors import (
@@ -69,15 +69,14 @@ class TorchObserver:
         self,
         op: Op,
         call: tuple[tuple[Any, ...], dict[str, Any], FrameType | None, Place],
-        target: tuple[Block, torch.Tensor | None] | None,
+        targets: Sequence[Target],
         result: Any,
         seconds: float,
     ) -> None:
-        """The shortcut let the op run, and then declined its output. `target` has what it overwrote."""
+        """The shortcut let the op run, and then declined its output. `targets` have what it overwrote."""
         steps = self.before(op, *call)
-        for ref in steps[0].reads if target else ():
-            if target and ref.block is target[0]:
-                copy = target[1]
+        for block, _, copy in targets:
+            for ref in (ref for ref in steps[0].reads if ref.block is block):
                 ref.tensor = None if copy is None else copy.as_strided(ref.layout[1], ref.layout[2], ref.layout[0])
         self.after(steps, result, seconds, call[2])
 

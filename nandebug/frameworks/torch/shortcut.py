@@ -3,6 +3,7 @@
 Anything else is declined, and goes through `TorchObserver.before` and `after`.
 """
 
+from collections.abc import Sequence
 from math import inf
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from nandebug.frameworks.torch.observer import TorchObserver
 
 _Tensor, _ALLOCATE = torch.Tensor, Action.ALLOCATE
+# What an op overwrites all of: its block, itself, and a copy if one is needed.
+Target = tuple[Block, torch.Tensor, torch.Tensor | None]
 _SETTINGS = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator}
 
 
@@ -105,18 +108,21 @@ class Shortcut:
                 return None
         return None if kwargs and not all(map(_is_setting, kwargs.values())) else nodes
 
-    def target(self, op: Op, tensor: torch.Tensor, *others: Any) -> tuple[Block, torch.Tensor | None] | None:
-        """For an op that overwrites all of its first argument's block: that block, and a copy if one is needed."""
-        block = self.block_of(tensor)
-        if block is None or block.state is None or not tensor.is_cpu or layout_of(tensor) != block.whole:
-            return None
-        scales = op.name == "divide" and type(others[0]) is float and others[0] != 0
-        known = (scales or op.name in ops.SELF_EVIDENT) and not block.unseen and tensor.numel() > SMALL
-        return block, None if known or not op.uses[0] & READS else tensor.clone()
+    def targets(self, op: Op, args: tuple[Any, ...]) -> list[Target] | None:
+        named = {} if op.in_place else dict(zip(op.arguments, args, strict=False))
+        written = args[:1] if op.in_place else [named[name] for name in op.written_by(named) if named[name] is not None]
+        scales = op.name == "divide" and type(args[1]) is float and args[1] != 0
+        targets = []
+        for tensor in written:
+            block = self.block_of(tensor)
+            if block is None or block.state is None or not tensor.is_cpu or layout_of(tensor) != block.whole:
+                return None
+            known = (scales or op.name in ops.SELF_EVIDENT) and not block.unseen and tensor.numel() > SMALL
+            targets.append((block, tensor, None if known or not op.uses[0] & READS else tensor.clone()))
+        return targets
 
-    def wrote(
-        self, op: Op, name: str, block: Block, tensor: torch.Tensor, nodes: list[Node], place: Place, seconds: float
-    ) -> bool:
+    def wrote(self, op: Op, name: str, target: Target, nodes: list[Node], place: Place, seconds: float) -> bool:
+        block, tensor, _ = target
         norm, before, layout = norm_at_once(tensor), block.state, block.whole
         if not norm < inf or before is None or layout is None or layout_of(tensor) != layout:
             return False
@@ -138,33 +144,45 @@ class Shortcut:
             block.remember(layout, node)
         return True
 
-    def returned(self, op: Op, name: str, result: Any, nodes: list[Node], place: Place, seconds: float) -> bool:
-        blocks, recorder, operands = self._blocks, self._recorder, tuple(nodes)
-        if type(result) is _Tensor:
-            norm = norm_at_once(result, scan=op.action is not _ALLOCATE)
-            if not norm < inf or blocks.find(result) is not None:
-                return False
-            layout = layout_of(result)
-            node = recorder.add_op(name, operands, layout[1], NUMBER_TYPES[layout[3]], place.site, seconds, norm)
-            (block := blocks.add(result)).take(layout, node)
-            if op.action is _ALLOCATE:
-                node.nans = node.infs = None
-                block.unseen = "empty", node
-            return True
-        tensors = [each for each in result if each is not None] if type(result) is tuple else []
-        if not tensors or any(type(each) is not _Tensor for each in tensors):
+    def returned(
+        self, op: Op, name: str, result: torch.Tensor, nodes: list[Node], place: Place, seconds: float
+    ) -> bool:
+        allocates = op.action is _ALLOCATE
+        norm = norm_at_once(result, not allocates)
+        if not norm < inf or self._blocks.find(result) is not None:
             return False
-        norms = [norm_at_once(each, scan=not (op.keeps_notes and number)) for number, each in enumerate(tensors)]
+        layout, block = layout_of(result), self._blocks.add(result)
+        node = self._recorder.add_op(name, tuple(nodes), layout[1], NUMBER_TYPES[layout[3]], place.site, seconds, norm)
+        block.take(layout, node)
+        if allocates:
+            node.nans = node.infs = None
+            block.unseen = "empty", node
+        return True
+
+    def returned_several(
+        self, op: Op, name: str, result: Any, targets: Sequence[Target], nodes: list[Node], place: Place, seconds: float
+    ) -> bool:
+        """`targets` were written besides, as batch normalisation's running statistics are."""
+        blocks, recorder, operands = self._blocks, self._recorder, tuple(nodes)
+        tensors = [each for each in result if each is not None] if type(result) is tuple else []
+        if not tensors or any([type(each) is not _Tensor for each in tensors]):  # noqa: C419  A list is quicker.
+            return False
+        norms = [norm_at_once(each, not (op.keeps_notes and number)) for number, each in enumerate(tensors)]
+        norms += [norm_at_once(tensor) for _, tensor, _ in targets]
         storages = {id(each.untyped_storage()) for each in tensors} if sum(norms) < inf else ()
-        if len(storages) < len(tensors) or any(blocks.find(each) is not None for each in tensors):
+        if len(storages) < len(tensors) or any(map(blocks.find, tensors)):
             return False
         recorder.count_op(place.site, operands)
-        for position, (tensor, norm) in enumerate(zip(tensors, norms, strict=True)):
-            layout, block = layout_of(tensor), blocks.add(tensor)
+        for position, (block, tensor, _) in enumerate([*[(None, each, None) for each in tensors], *targets]):
+            layout, norm = layout_of(tensor), norms[position]
             node = recorder.add(name, operands, layout[1], NUMBER_TYPES[layout[3]], place.site)
-            node.seconds, node.norm = seconds / len(tensors), norm if norm >= 0 else None
-            node.output = op.output_number(position, len(tensors))
-            block.take(layout, node)
+            node.seconds, node.norm = seconds / len(norms), norm if norm >= 0 else None
+            node.output = op.output_number(position, len(norms))
+            if block is not None and block.state is not None:
+                node.destroys, node.name = operands.index(block.state), block.state.name
+                block.replace(layout, node)
+                continue
+            (block := blocks.add(tensor)).take(layout, node)
             if op.keeps_notes and position:
                 node.nans = node.infs = None
                 node.internal, block.unseen = True, ("note", node)

@@ -78,7 +78,7 @@ def norm_at_once(tensor: torch.Tensor, scan: bool = True) -> float:
         distinct = size if tensor.is_contiguous() else _dense_size(tensor.shape, tensor.stride())
         if distinct:
             return math.sqrt(memory.sum_of_squares(address, distinct) * (size // distinct))
-    check, power = squares_or_norm(tensor)
+    check, power = squares_or_norm(tensor.detach())
     return check.item() ** power  # type: ignore[no-any-return]
 
 
