@@ -30,7 +30,7 @@ class Passes:
     def __init__(self) -> None:
         self.count = 0
         self.siblings: tuple[int, list[Passes]] | None = None
-        self.operands: deque[tuple[Node, ...]] = deque(maxlen=RUN_UP)
+        self.operands: list[tuple[Node, ...]] = []  # of the latest; a deque is slow to make, and most sites run once
 
 
 class Recorder:
@@ -101,6 +101,8 @@ class Recorder:
             passes = self.passes[site] = Passes()
         passes.count += 1
         passes.operands.append(operands)
+        if passes.count > RUN_UP:
+            del passes.operands[0]
 
     def affords(self, node: Node, size: int) -> bool:
         """Whether this node is to keep a test value of so many bytes. Without history, old values make room."""
@@ -134,7 +136,7 @@ class Recorder:
         if node.site and (passes := self.passes.get(node.site)):
             later = passes.count - (iteration or passes.count)
             origin.iteration = iteration or self._passes_of_line(node.site, passes)
-            history = list(passes.operands)[: max(len(passes.operands) - later, 0)]
+            history = passes.operands[: max(len(passes.operands) - later, 0)]
             alike = [operands for operands in history if len(operands) == len(node.operands)]
             for item in origin.evidence:
                 if item.position is not None and len(alike) > 1:

@@ -15,12 +15,9 @@ MAX_BYTES = 1 << 30
 class Backlog:
     def __init__(self, trace: Callable[[Step, list[float | None]], None]) -> None:
         self._trace = trace
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
         self._blocks: set[Block] = set()
         self._bytes = 0
-
-    def __len__(self) -> int:
-        return len(self._steps)
 
     def is_ready(self, refs: list[Ref]) -> bool:
         """Nothing that waits concerns these, as with an optimizer's step count on the CPU."""
@@ -41,7 +38,7 @@ class Backlog:
                     self._blocks.add(ref.block)
                     self._bytes += ref.block.nbytes
                 ref.block.waiting.append(ref)
-        self._steps.append(step)
+        self.steps.append(step)
 
     def preserve(self, block: Block, also: list[Ref]) -> None:
         """The block is about to be written: what waits on it, and these, get copies of their own."""
@@ -50,16 +47,16 @@ class Backlog:
             if ref.tensor is not None:
                 if ref.layout not in copies:
                     copies[ref.layout] = ref.tensor.clone()
-                    self._bytes += copies[ref.layout].nbytes * bool(self._steps)
+                    self._bytes += copies[ref.layout].nbytes * bool(self.steps)
                 ref.tensor = copies[ref.layout]
         block.waiting = []
 
     def flush_if_full(self) -> None:
-        if len(self._steps) > MAX_STEPS or self._bytes > MAX_BYTES:
+        if len(self.steps) > MAX_STEPS or self._bytes > MAX_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        steps, self._steps = self._steps, []
+        steps, self.steps = self.steps, []
         for block in self._blocks:
             block.waiting = []
         self._blocks, self._bytes = set(), 0

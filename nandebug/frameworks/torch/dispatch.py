@@ -19,7 +19,7 @@ from nandebug.frameworks.torch.shortcut import Target
 from nandebug.frameworks.torch.tensors import has_own_dispatch
 from nandebug.graph import Node
 from nandebug.recording import workers
-from nandebug.recording.frames import Role, code_of, hidden, point_of
+from nandebug.recording.frames import Point, Role, hidden, point_of
 from nandebug.recording.places import Place
 
 
@@ -51,6 +51,7 @@ class Watching(private.Mode):
             # The subclass runs ops on its plain parts, and we see those.
             return func(*args, **(kwargs or {})) if any(map(private.is_symbolic, types)) else NotImplemented
         place = nodes = steps = None
+        point = point_of(frame) if frame else None
         targets: Sequence[Target] = ()
         if not op.ignored and thread.mode is not OURS and _is_for(observer):
             if op.aten == "lift_fresh" and _may_have_history(here.data):
@@ -58,10 +59,10 @@ class Watching(private.Mode):
             # A mode beneath ours would see the shortcut's own ops.
             short = op.uses and observer.shortcut and not _mode_count()
             if short:
-                place, nodes, targets = _begin(observer, op, args, kwargs, frame)
+                place, nodes, targets = _begin(observer, op, args, kwargs, frame, point)
             if not short or (place is not None and nodes is None):
                 steps = run_step(observer, TorchObserver.before, op, args, kwargs or {}, frame, place)
-        run = point_of(frame).call if frame else None
+        run = point.call if point else None
         start = perf_counter()
         try:
             result = run(op.compiled, args, kwargs or {}) if run else func(*args, **(kwargs or {}))
@@ -81,7 +82,7 @@ class Watching(private.Mode):
 
 
 def _begin(
-    observer: TorchObserver, op: Op, args: tuple[Any, ...], kwargs: Any, frame: FrameType | None
+    observer: TorchObserver, op: Op, args: tuple[Any, ...], kwargs: Any, frame: FrameType | None, point: Point | None
 ) -> tuple[Place | None, list[Node] | None, Sequence[Target]]:
     """Where the op is, and its operands and targets if the shortcut takes it. No place: there is nothing to record."""
     host, shortcut, sites = observer.host, observer.shortcut, observer.sites
@@ -89,13 +90,13 @@ def _begin(
     try:
         with host.lock:
             # A library's view of clean memory gets a node when an op reads it.
-            block = shortcut.block_of(args[0]) if op.is_view and frame and code_of(frame).role is not _USER else None
+            block = shortcut.block_of(args[0]) if op.is_view and point and point.role is not _USER else None
             if block is not None and block.state is not None and block.state.nans == 0:
                 if sites.has_new_derivative():
-                    sites.place(op.name, frame, args, op.aten)
+                    sites.place(op.name, frame, args, op.aten, point)
                 return None, None, ()
-            place = sites.place(op.name, frame, args, op.aten)
-            if place is None or observer.backlog:
+            place = sites.place(op.name, frame, args, op.aten, point)
+            if place is None or observer.backlog.steps:
                 return place, None, ()
             nodes = shortcut.operands(op, args, kwargs, place, frame)
             targets = shortcut.targets(op, args) if op.writes and nodes is not None else ()

@@ -9,7 +9,7 @@ import torch
 
 from nandebug.frameworks.torch import private
 from nandebug.graph.node import Phase
-from nandebug.recording.frames import Role, code_of, point_of
+from nandebug.recording.frames import Point, Role, code_of, point_of
 from nandebug.recording.places import Place, Trail, place_of, trail_from
 
 MAX_FORWARD_OPS = 200_000
@@ -137,13 +137,15 @@ class Sites:
     def has_new_derivative(self) -> bool:
         return _next_number() > self.thread().numbers.next
 
-    def place(self, op: str, frame: FrameType | None, args: tuple[Any, ...] = (), aten: str = "") -> Place | None:
+    def place(
+        self, op: str, frame: FrameType | None, args: tuple[Any, ...] = (), aten: str = "", point: Point | None = None
+    ) -> Place | None:
         thread, derivative = self.thread(), _running_derivative()
         module, trail = thread.modules[-1] if thread.modules else (None, None)
         phase: Phase = "forward"
         name = number = None
         if derivative is None:
-            base = frame and place_of(frame, point_of(frame), trail)
+            base = frame and place_of(frame, point or point_of(frame), trail)
             # A closure's ops run with gradients on.
             if thread.step and not (module or _grad_enabled()) and self.stepping(frame):
                 phase = "optimizer"

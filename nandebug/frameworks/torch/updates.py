@@ -51,7 +51,7 @@ def plan(
 ) -> list[Update] | None:
     """None unless the update is certain to be clean."""
     shortcut = observer.shortcut
-    if shortcut is None or observer.backlog or not _tame(settings):
+    if shortcut is None or observer.backlog.steps or not _tame(settings):
         return None
     updates = []
     for tensors in zip(*filter(None, lists), strict=True):
