@@ -11,10 +11,10 @@ from typing import Any
 
 from nandebug.frameworks import edges
 from nandebug.frameworks.companion import INSTALLERS
+from nandebug.frameworks.faults import guarded
 from nandebug.frameworks.modes import unrecorded
 from nandebug.frameworks.numpy import install
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.steps import guarded
 from nandebug.graph import Graph, Origin, Result, Site
 from nandebug.imports import AfterImport
 from nandebug.recording import workers

@@ -68,6 +68,14 @@ def hidden(function: Function) -> Function:
     return function
 
 
+def hide_our_frames(error: BaseException, count: int) -> None:
+    """Take the outermost `count` frames, which are a hook's, off the traceback."""
+    traceback = error.__traceback__
+    for _ in range(count):
+        traceback = traceback and traceback.tb_next
+    error.__traceback__ = traceback
+
+
 def claim_for_user(path: str) -> None:
     """Count a file or folder as the user's own, even though it is installed."""
     if path not in _own_paths and _is_installed(path) and Path(path).name not in _LAUNCHERS:

@@ -12,16 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from nandebug.frameworks.faults import guarded
 from nandebug.frameworks.jax import callbacks, lanes, private
 from nandebug.frameworks.jax.arrays import is_array, norms_of, spares_of
 from nandebug.frameworks.jax.calls import Call
 from nandebug.frameworks.jax.observer import JaxObserver
 from nandebug.frameworks.modes import FREE, NESTED, Mode, thread, unrecorded
-from nandebug.frameworks.numpy.hooks import hide_our_frames
-from nandebug.frameworks.numpy.steps import guarded
 from nandebug.graph.node import How
 from nandebug.recording import workers
-from nandebug.recording.frames import hidden, is_user_file
+from nandebug.recording.frames import hidden, hide_our_frames, is_user_file
 
 Function = Callable[..., Any]
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from nandebug.frameworks.faults import guarded
 from nandebug.frameworks.modes import FREE, NESTED, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Op
 from nandebug.frameworks.numpy.observer import Observer
-from nandebug.frameworks.numpy.steps import begin, finish_short, guarded, in_full
+from nandebug.frameworks.numpy.steps import begin, finish_short, in_full
 from nandebug.recording import workers
-from nandebug.recording.frames import CODES, hidden, point_of
+from nandebug.recording.frames import CODES, hidden, hide_our_frames, point_of
 from nandebug.recording.scan import is_inexact
 
 _SKIP, _ENTER = Action.SKIP, Action.ENTER
@@ -86,13 +87,6 @@ def _find_observers() -> tuple[Observer, ...]:
     elif workers.everyone:
         workers.note_stranger()
     return observers
-
-
-def hide_our_frames(error: BaseException, count: int) -> None:
-    traceback = error.__traceback__
-    for _ in range(count):
-        traceback = traceback and traceback.tb_next
-    error.__traceback__ = traceback
 
 
 class _Rows:

@@ -1,11 +1,11 @@
 """What the observers do before a hooked op runs, and after."""
 
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from nandebug.frameworks.faults import guarded
 from nandebug.frameworks.modes import FREE, OURS, thread
 from nandebug.frameworks.numpy.calls import Action, Call, Foreign, Op, targets_of, values_of
 from nandebug.frameworks.numpy.memory import Entry
@@ -19,24 +19,6 @@ from nandebug.recording.places import Place, place_of
 
 _PLAIN_KEYWORDS = {"axis", "keepdims", "ddof", "dtype", "copy", "order"}
 _INDEXING = (Action.INDEX, Action.ASSIGN)
-
-
-def guarded(observer: Observer, step: Callable[..., Any], *args: Any) -> Any:
-    """A fault of ours must not become the program's."""
-    with observer.lock:
-        if observer.closed:
-            return None
-        try:
-            return step(*args)
-        except Exception as error:
-            observer.fault(error)
-            return None
-        finally:
-            # A frame that is held keeps its variables alive after it has returned.
-            observer.inputs.frame = None
-            if observer.after_op is not None:
-                after_op, observer.after_op = observer.after_op, None
-                after_op()
 
 
 class FullStep:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
+from nandebug.frameworks.faults import guarded
 from nandebug.frameworks.modes import OURS, thread, unrecorded
-from nandebug.frameworks.numpy.hooks import hide_our_frames
-from nandebug.frameworks.numpy.steps import guarded
 from nandebug.frameworks.torch import bridge, private
 from nandebug.frameworks.torch.catalog import OPS, Op, op_for
 from nandebug.frameworks.torch.observer import TorchObserver
@@ -19,7 +18,7 @@ from nandebug.frameworks.torch.shortcut import Target
 from nandebug.frameworks.torch.tensors import has_own_dispatch
 from nandebug.graph import Node
 from nandebug.recording import workers
-from nandebug.recording.frames import Point, Role, hidden, point_of
+from nandebug.recording.frames import Point, Role, hidden, hide_our_frames, point_of
 from nandebug.recording.places import Place
 
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
+from nandebug.frameworks.faults import guarded
 from nandebug.frameworks.modes import OURS, thread
-from nandebug.frameworks.numpy.hooks import hide_our_frames
-from nandebug.frameworks.numpy.steps import guarded
 from nandebug.frameworks.patching import callable_twin, calling
 from nandebug.frameworks.torch import bridge, private, updates
 from nandebug.frameworks.torch.catalog import op_for
@@ -23,7 +22,7 @@ from nandebug.frameworks.torch.observer import TorchObserver
 from nandebug.frameworks.torch.training import has_closure
 from nandebug.graph.node import How
 from nandebug.recording import workers
-from nandebug.recording.frames import hidden, library_frames, point_of
+from nandebug.recording.frames import hidden, hide_our_frames, library_frames, point_of
 from nandebug.recording.places import Place
 
 
