@@ -10,7 +10,7 @@ from nandebug.graph.node import How, Source
 from nandebug.graph.values import Array
 from nandebug.recording import tracer
 from nandebug.recording.assemble import assemble
-from nandebug.recording.flow import Elements, Flow, opaque
+from nandebug.recording.flow import Elements, Flow, fallback
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import kinds_of, number_type, scan
 
@@ -102,10 +102,7 @@ class Builder:
         if norm is not None and norm >= 0:
             node.norm = norm
         if node.number_type and (norm is None or any(operand.taint for operand in operands)):
-            followed = flow() if flow else None
-            if followed is None:
-                followed = opaque(operands, len(value.shape))
-                followed.exact = not value.shape
+            followed = (flow and flow()) or fallback(operands, len(value.shape))
             self.made = tracer.trace(self.recorder, node, value, followed, source, garbles)
             if node.op not in ops.TESTS:
                 tracer.note_drops(node, node.operands)

@@ -75,9 +75,9 @@ def _fitted(follow: Follow, position: int, shape: tuple[int, ...]) -> Flow | Non
         made = follow(position, len(shape))
     except (ValueError, TypeError, LookupError):
         return None
-    if made is None or (made.moved and made.moved.labels.shape != shape) or len(made.axes) != len(shape):
+    if made is None or (made.moved and made.moved.labels.shape != shape):
         return None
-    return made if all(len(term.axes) == len(term.operand.shape) for term in made.terms) else None
+    return made if made.fits(len(shape)) else None
 
 
 def _continue(node: Node, sources: Sequence[Elements]) -> None:

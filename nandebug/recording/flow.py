@@ -47,6 +47,10 @@ class Flow:
     moved: Taint | None = None  # labels that are already in place, from an op that only moves elements
     replaces: list[Elements] = field(default_factory=list)  # operands that `terms` or `moved` follow in another form
 
+    def fits(self, ndim: int) -> bool:
+        """Whether it names every axis of its operands, and of an output that has so many."""
+        return len(self.axes) == ndim and all(len(term.axes) == len(term.operand.shape) for term in self.terms)
+
     def shared(self, term: Term, shape: tuple[int, ...]) -> dict[int, int]:
         """Output axis by operand axis, for those that really pair off."""
         positions = {axis: position for position, axis in enumerate(self.axes)}
@@ -142,6 +146,11 @@ def whole(operand: Elements) -> Term:
 
 def opaque(operands: Sequence[Elements], ndim: int) -> Flow:
     return Flow([whole(operand) for operand in operands], trailing(ndim), exact=False)
+
+
+def fallback(operands: Sequence[Elements], ndim: int) -> Flow:
+    """For an op that has no flow of its own, or one that does not fit. That loses nothing if it gives one number."""
+    return Flow([whole(operand) for operand in operands], trailing(ndim), exact=not ndim)
 
 
 def selection(condition: Array, tests: Array, first: Array, other: Array) -> Array:

@@ -16,7 +16,7 @@ from nandebug.graph.node import Source
 from nandebug.graph.values import Array
 from nandebug.recording import tracer
 from nandebug.recording.blame import Blame, Taint, blame_for
-from nandebug.recording.flow import Elements, Flow, opaque, whole
+from nandebug.recording.flow import Elements, Flow, fallback, whole
 from nandebug.recording.places import Place
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import INF, NAN, is_numeric, kinds_of
@@ -195,10 +195,8 @@ class Arguments:
                     flow.moved.labels = np.broadcast_to(flow.moved.labels, shape)
             except (ValueError, TypeError, IndexError, AttributeError):
                 flow = None
-        if flow is None or len(flow.axes) != len(shape) or any(len(t.axes) != len(t.operand.shape) for t in flow.terms):
-            flow = opaque(self.data, len(shape))
-            flow.exact = not shape
-            return flow
+        if flow is None or not flow.fits(len(shape)):
+            return fallback(self.data, len(shape))
         followed = [*flow.replaces, *(term.operand for term in flow.terms)]
         for elements in followed:
             followed += self._parts.get(elements, ())

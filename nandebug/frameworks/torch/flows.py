@@ -16,7 +16,7 @@ from nandebug.recording.flow import (
     Term,
     along,
     elementwise,
-    opaque,
+    fallback,
     reduction,
     running,
     selection,
@@ -70,10 +70,7 @@ def flow_of(op: Op, named: Named, data: list[Elements], shape: tuple[int, ...]) 
             flow.moved.labels = np.broadcast_to(flow.moved.labels, shape)
     except (ValueError, TypeError, LookupError, RuntimeError, AttributeError):
         flow = None
-    if flow is None or len(flow.axes) != ndim or any(len(term.axes) != len(term.operand.shape) for term in flow.terms):
-        flow = opaque(data, ndim)
-        flow.exact = not ndim
-    return flow
+    return flow if flow and flow.fits(ndim) else fallback(data, ndim)
 
 
 def _family(op: Op, named: Named) -> Callable[[Op, Named, list[Elements], int], Flow] | None:
