@@ -15,7 +15,7 @@ from nandebug.graph.values import Array
 from nandebug.recording import flow
 from nandebug.recording.blame import Taint, earliest_of_each
 from nandebug.recording.builder import Builder, note_unselected
-from nandebug.recording.flow import Elements, Flow
+from nandebug.recording.flow import Elements, Flow, steered, unchanged
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import is_inexact, scan
 
@@ -53,20 +53,6 @@ def source_of_literal(array: Array) -> Source:
         return "constant" if array.size <= 1 else "input"
     finite = array[np.isfinite(array)]
     return "constant" if (finite == finite[:1]).all() and not np.isnan(array).any() else "input"
-
-
-def steered(made: Flow, controls: Sequence[Elements]) -> Flow:
-    """What is picked by an index or a condition that was made from a NaN is garbage."""
-    made.terms += [flow.whole(control) for control in controls if control.taint]
-    return made
-
-
-def unchanged(value: Elements) -> Flow:
-    return flow.moved(lambda labels: labels, [value])
-
-
-def selected(condition: Elements, first: Elements, other: Elements) -> Flow:
-    return flow.moved(partial(flow.selection, condition.values), [condition, first, other])
 
 
 def _fitted(follow: Follow, position: int, shape: tuple[int, ...]) -> Flow | None:

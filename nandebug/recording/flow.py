@@ -4,8 +4,9 @@ Axes are named, as in `einsum`: an output element depends on the operand element
 that they share. That covers broadcasting, reductions and contractions, and no shared axis means "all of them".
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -135,13 +136,18 @@ def trailing(ndim: int) -> range:
     return range(-ndim, 0)
 
 
+def unpaired(count: int) -> list[Hashable]:
+    """Names for axes that pair off with no other."""
+    return [object() for _ in range(count)]
+
+
 def elementwise(operands: Sequence[Elements], ndim: int) -> Flow:
     return Flow([Term(operand, trailing(len(operand.shape))) for operand in operands], trailing(ndim))
 
 
 def whole(operand: Elements) -> Term:
     """Every output element depends on all of this operand."""
-    return Term(operand, [object() for _ in operand.shape])
+    return Term(operand, unpaired(len(operand.shape)))
 
 
 def opaque(operands: Sequence[Elements], ndim: int) -> Flow:
@@ -184,6 +190,20 @@ def matrix_product(left: Elements, right: Elements) -> Flow:
     return Flow(terms, [*trailing(max(first, second) - 2), *rows, *columns])
 
 
+def by_subscripts(subscripts: str, operands: Iterable[Elements], ndim: int) -> Flow:
+    """As `np.einsum` has it."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+
+    def axes(letters: str, rank: int) -> Axes:
+        before, dots, after = letters.partition("...")
+        return [*before, *trailing(rank - len(before + after) if dots else 0), *after]
+
+    terms = [Term(each, axes(own, len(each.shape))) for each, own in zip(operands, inputs.split(","), strict=True)]
+    return Flow(terms, axes(output, ndim))
+
+
 def moved(move: Callable[..., Any], operands: Sequence[Elements]) -> Flow:
     """For an op that only moves elements: `move` does to the operands' int32 labels what it did to them."""
     blames = {label: blame for each in operands if each.taint for label, blame in each.taint.blames.items()}
@@ -191,6 +211,20 @@ def moved(move: Callable[..., Any], operands: Sequence[Elements]) -> Flow:
         move(*(each.taint.labels if each.taint else np.zeros(each.shape, np.int32) for each in operands)), np.int32
     )
     return Flow([], trailing(labels.ndim), moved=Taint(labels, blames))
+
+
+def unchanged(value: Elements) -> Flow:
+    return moved(lambda labels: labels, [value])
+
+
+def selected(condition: Elements, first: Elements, other: Elements) -> Flow:
+    return moved(partial(selection, condition.values), [condition, first, other])
+
+
+def steered(made: Flow, controls: Sequence[Elements]) -> Flow:
+    """What is picked by an index or a condition that was made from a NaN is garbage."""
+    made.terms += [whole(control) for control in controls if control.taint]
+    return made
 
 
 def combined(greatest: Callable[..., Any], operands: Sequence[Elements]) -> Flow:

@@ -58,15 +58,14 @@ def _select(eqn: JaxprEqn, operands: Sequence[Elements], ndim: int) -> Flow:
     """Two cases come in `where`'s order."""
     which = operands[0].values
     if which.dtype == bool:
-        return flow.moved(partial(flow.selection, which), operands)
+        return flow.selected(*operands)
     return flow.moved(lambda _, *cases: np.choose(which, cases, mode="clip"), operands)
 
 
 def _dynamic(eqn: JaxprEqn, operands: Sequence[Elements], ndim: int) -> Flow:
     data = 2 if "update" in eqn.primitive.name else 1
     moved = flow.moved(partial(_on_labels, eqn, 0, operands[data:]), operands[:data])
-    moved.terms += [flow.whole(start) for start in operands[data:] if start.taint]
-    return moved
+    return flow.steered(moved, operands[data:])
 
 
 def _gather(eqn: JaxprEqn, operands: Sequence[Elements], ndim: int) -> Flow:
@@ -84,8 +83,7 @@ def _scatter(eqn: JaxprEqn, target: Elements, indices: Elements, updates: Elemen
         return scatter(before, indices.values, written, params["dimension_numbers"], mode=params["mode"])
 
     moved = (flow.moved if replaces else flow.combined)(move, [target, updates])
-    moved.terms += [flow.whole(indices)] if indices.taint else []
-    return moved
+    return flow.steered(moved, [indices])
 
 
 def _dot(eqn: JaxprEqn, operands: Sequence[Elements], ndim: int) -> Flow:

@@ -12,7 +12,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nandebug.recording.blame import Blame, Taint
-from nandebug.recording.flow import Axes, Elements, Flow, Term, elementwise, matrix_product, selection, trailing, whole
+from nandebug.recording.flow import (
+    Axes,
+    Elements,
+    Flow,
+    Term,
+    by_subscripts,
+    elementwise,
+    matrix_product,
+    selection,
+    trailing,
+    whole,
+)
 
 FlowOf = Callable[..., Flow]
 
@@ -157,18 +168,7 @@ def inner(arguments: Arguments, ndim: int, a: Any, b: Any, /) -> Flow:
 
 
 def einsum(arguments: Arguments, ndim: int, subscripts: str, *operands: Any, **_: Any) -> Flow:
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
-
-    def axes(letters: str, rank: int) -> Axes:
-        before, dots, after = letters.partition("...")
-        return [*before, *trailing(rank - len(before + after) if dots else 0), *after]
-
-    pairs = [
-        (value, axes(own, _rank(arguments, value))) for value, own in zip(operands, inputs.split(","), strict=True)
-    ]
-    return _contraction(arguments, pairs, axes(output, ndim))
+    return by_subscripts(subscripts, (arguments[value] for value in operands), ndim)
 
 
 def generalised(signature: str) -> FlowOf:

@@ -1,19 +1,17 @@
 """The `Flow` of each family of ONNX operators. One that is in none is followed as a whole."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import onnx
 
-from nandebug.frameworks.numpy.flows import Arguments, einsum
 from nandebug.frameworks.onnx.kernels import Kernels
 from nandebug.graph.ops import names
 from nandebug.recording import flow
 from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, relabel
-from nandebug.recording.evaluation import selected, steered
-from nandebug.recording.flow import Elements, Flow, Term, trailing
+from nandebug.recording.flow import Elements, Flow, Term, selected, steered, trailing, unpaired
 from nandebug.recording.scan import NAN, is_inexact
 
 
@@ -126,16 +124,12 @@ def _gemm(call: Call, output: int, ndim: int) -> Flow:
 
 
 def _einsum(call: Call, output: int, ndim: int) -> Flow:
-    return einsum(cast(Arguments, call.operands), ndim, call.setting("equation").decode(), *range(len(call.operands)))
-
-
-def _free(count: int) -> list[Hashable]:
-    return [object() for _ in range(count)]
+    return flow.by_subscripts(call.setting("equation").decode(), call.operands, ndim)
 
 
 def _last_axes(call: Call, output: int, ndim: int) -> Flow:
     axis, (data, *weights) = range(ndim)[call.setting("axis", -1)], call.operands
-    rows = Term(data, [*trailing(ndim)[:axis], *_free(ndim - axis)])
+    rows = Term(data, [*trailing(ndim)[:axis], *unpaired(ndim - axis)])
     return Flow([rows, *flow.elementwise(weights if output == 0 else [], ndim).terms], trailing(ndim))
 
 
@@ -144,14 +138,17 @@ def _by_channel(call: Call, output: int, ndim: int) -> Flow | None:
     data, *others = call.operands
     if call.setting("training_mode"):
         return None
-    positions = range(2, ndim) if call.node.op_type == "BatchNormalization" else _free(ndim - 2)
+    positions = range(2, ndim) if call.node.op_type == "BatchNormalization" else unpaired(ndim - 2)
     weights = [Term(each, [1]) for each in others if call.node.op_type.endswith("Normalization")]
     return Flow([Term(data, [0, 1, *positions]), *weights], range(ndim))
 
 
 def _convolution(call: Call, output: int, ndim: int) -> Flow:
     data, *weights = call.operands
-    terms = [Term(data, [0, *_free(ndim - 1)]), *(Term(each, [1, *_free(len(each.shape) - 1)]) for each in weights)]
+    terms = [
+        Term(data, [0, *unpaired(ndim - 1)]),
+        *(Term(each, [1, *unpaired(len(each.shape) - 1)]) for each in weights),
+    ]
     return Flow(terms, range(ndim))
 
 
@@ -163,7 +160,7 @@ def _recurrent(call: Call, output: int, ndim: int) -> Flow | None:
     data, lengths = given.pop(0), given.pop(4, None)
     gate = (np.arange(data.shape[0])[:, None] < lengths.values)[..., None] if lengths else None
     others = [Term(each, "dbh") if position in (5, 6) else flow.whole(each) for position, each in given.items()]
-    return Flow([Term(data, "tbk", gate), *others], [*_free(ndim - 2), "b", None])
+    return Flow([Term(data, "tbk", gate), *others], [*unpaired(ndim - 2), "b", None])
 
 
 def _quantising_product(call: Call, output: int, ndim: int) -> Flow:

@@ -22,8 +22,8 @@ from nandebug.frameworks.pytensor.plan import Plan
 from nandebug.frameworks.pytensor.scans import run_scan
 from nandebug.graph import Site
 from nandebug.graph.ops import names
-from nandebug.recording.evaluation import Evaluation, Stopped, boxed, node_of, selected, source_of_literal, unboxed
-from nandebug.recording.flow import Elements, Flow
+from nandebug.recording.evaluation import Evaluation, Stopped, boxed, node_of, source_of_literal, unboxed
+from nandebug.recording.flow import Elements, Flow, selected
 
 # They have an inner graph, but users know each as one op.
 _AS_ONE = names("Softmax LogSoftmax XLogY XLog1PY LogSumExp LogAddExp")

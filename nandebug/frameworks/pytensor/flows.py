@@ -16,8 +16,8 @@ from nandebug.graph.ops import names
 from nandebug.graph.values import Array
 from nandebug.recording import flow
 from nandebug.recording.blame import Taint
-from nandebug.recording.evaluation import selected, steered, unboxed, unchanged
-from nandebug.recording.flow import Elements, Flow, Term, trailing
+from nandebug.recording.evaluation import unboxed
+from nandebug.recording.flow import Elements, Flow, Term, selected, steered, trailing, unchanged
 
 _UNCHANGED = names("SpecifyShape TensorFromScalar ScalarFromTensor DeepCopyOp Print")
 _MOVES = names("""DimShuffle Reshape Subtensor AdvancedSubtensor AdvancedSubtensor1 Alloc Split ExtractDiag Repeat

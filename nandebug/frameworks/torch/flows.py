@@ -1,6 +1,6 @@
 """The `Flow` of each family of ATen ops. One that does not fit a call is followed as a whole."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from nandebug.recording.flow import (
     running,
     selection,
     trailing,
+    unpaired,
 )
 
 # An op's arguments by name, with `Elements` in place of its tensors and of the numbers that it computes with.
@@ -174,7 +175,7 @@ def _picked(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
 
 def _last_axes(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
     mixed = len(named["normalized_shape"])
-    rows = Term(data[0], [*trailing(ndim)[: ndim - mixed], *(object() for _ in range(mixed))])
+    rows = Term(data[0], [*trailing(ndim)[: ndim - mixed], *unpaired(mixed)])
     return Flow([rows, *elementwise(data[1:], ndim).terms], trailing(ndim))
 
 
@@ -190,20 +191,16 @@ def _by_channel(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
     return Flow(terms, [axis if axis == "channel" or not training else None for axis in axes])
 
 
-def _free(count: int) -> list[Hashable]:
-    return [object() for _ in range(count)]
-
-
 def _convolution(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
     if named.get("transposed") or "transpose" in op.aten:
         raise ValueError
-    terms = [Term(data[0], ["sample", *_free(ndim - 1)])]
-    terms += [Term(each, ["channel", *_free(len(each.shape) - 1)]) for each in data[1:]]
-    return Flow(terms, ["sample", "channel", *_free(ndim - 2)])
+    terms = [Term(data[0], ["sample", *unpaired(ndim - 1)])]
+    terms += [Term(each, ["channel", *unpaired(len(each.shape) - 1)]) for each in data[1:]]
+    return Flow(terms, ["sample", "channel", *unpaired(ndim - 2)])
 
 
 def _by_sample_and_channel(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
-    return Flow([Term(data[0], [0, 1, *_free(ndim - 2)])], [0, 1, *_free(ndim - 2)])
+    return Flow([Term(data[0], [0, 1, *unpaired(ndim - 2)])], [0, 1, *unpaired(ndim - 2)])
 
 
 def _attention(op: Op, named: Named, data: list[Elements], ndim: int) -> Flow:
