@@ -8,7 +8,7 @@ import numpy as np
 from nandebug.autodiff.value import Shape, Value
 from nandebug.graph.values import Array
 from nandebug.recording import flow
-from nandebug.recording.blame import Taint
+from nandebug.recording.blame import Taint, blames_of
 from nandebug.recording.flow import Flow
 
 if TYPE_CHECKING:
@@ -107,8 +107,7 @@ class Buffer:
         sources = patchwork.sources(positions)
 
         def followed() -> Flow:
-            taints = [taint for source in sources if (taint := source.elements.taint)]
-            blames = {label: blame for taint in taints for label, blame in taint.blames.items()}
+            blames = blames_of(source.elements.taint for source in sources)
             labels = patchwork.labels[positions].reshape(shape)
             return Flow([], flow.trailing(len(shape)), moved=Taint(labels, blames))
 

@@ -11,9 +11,10 @@ from nandebug.autodiff.value import Value
 from nandebug.graph import Graph, Node, Site
 from nandebug.graph.values import Array
 from nandebug.recording import flow
-from nandebug.recording.builder import Builder, FlowFor, note_unselected
+from nandebug.recording.builder import Builder, FlowFor
 from nandebug.recording.flow import Elements
 from nandebug.recording.scan import is_inexact
+from nandebug.recording.tracer import note_unselected
 
 _NOWHERE = Site("<unknown>", 0, "<unknown>")
 

@@ -85,6 +85,11 @@ class Taint:
         return Taint(self.labels, {label: self.blames[label] for label in present}) if present else None
 
 
+def blames_of(taints: Iterable[Taint | None]) -> dict[int, Blame]:
+    """A new dictionary that explains the labels of them all."""
+    return {label: blame for taint in taints if taint for label, blame in taint.blames.items()}
+
+
 def relabel(labels: Array, blames: dict[int, Blame], kind: int, opaque: str | None = None) -> Array:
     """The same origins, for elements of another kind. Adds to `blames`."""
     old, positions = np.unique(labels, return_inverse=True)

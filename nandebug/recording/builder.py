@@ -106,11 +106,3 @@ class Builder:
             self.made = tracer.trace(self.recorder, node, value, followed, source, garbles)
             if node.op not in ops.TESTS:
                 tracer.note_drops(node, node.operands)
-
-
-def note_unselected(node: Node) -> None:
-    """A derivative computes with the bad values that the forward pass dropped with `where`."""
-    for origin in node.origins if node.site and node.site.phase == "backward" else ():
-        selector, site = (origin.inf or origin).dropped_by or ("", None)
-        if selector in ops.BRANCHES and site and site.phase == "forward":
-            origin.marks |= {"unselected_branch"}

@@ -14,10 +14,11 @@ from nandebug.graph.node import Source
 from nandebug.graph.values import Array
 from nandebug.recording import flow
 from nandebug.recording.blame import Taint, earliest_of_each
-from nandebug.recording.builder import Builder, note_unselected
+from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, Flow, steered, unchanged
 from nandebug.recording.recorder import Recorder
 from nandebug.recording.scan import is_inexact, scan
+from nandebug.recording.tracer import note_unselected
 
 Follow = Callable[[int, int], Flow | None]  # from an output's position and its number of axes
 _ABOUT_VALUES = re.compile(r"\b(nans?|infs?|finite)\b", re.IGNORECASE)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nandebug.graph import Node
 from nandebug.graph.values import Array
-from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint
+from nandebug.recording.blame import GARBAGE, KIND_BITS, Taint, blames_of
 from nandebug.recording.scan import INF, NAN
 
 Axes = Sequence[Hashable]
@@ -206,7 +206,7 @@ def by_subscripts(subscripts: str, operands: Iterable[Elements], ndim: int) -> F
 
 def moved(move: Callable[..., Any], operands: Sequence[Elements]) -> Flow:
     """For an op that only moves elements: `move` does to the operands' int32 labels what it did to them."""
-    blames = {label: blame for each in operands if each.taint for label, blame in each.taint.blames.items()}
+    blames = blames_of(each.taint for each in operands)
     labels = np.asarray(
         move(*(each.taint.labels if each.taint else np.zeros(each.shape, np.int32) for each in operands)), np.int32
     )

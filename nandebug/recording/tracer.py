@@ -120,6 +120,14 @@ def note_drops(node: Node, operands: Iterable[Node]) -> None:
                     origin.marks |= {"overtaken"}  # by a NaN from elsewhere
 
 
+def note_unselected(node: Node) -> None:
+    """A derivative computes with the bad values that the forward pass dropped with `where`."""
+    for origin in node.origins if node.site and node.site.phase == "backward" else ():
+        selector, site = (origin.inf or origin).dropped_by or ("", None)
+        if selector in ops.BRANCHES and site and site.phase == "forward":
+            origin.marks |= {"unselected_branch"}
+
+
 def new_origin(node: Node, value: Elements, chosen: Array, kind: int, source: Source) -> Origin:
     index = first_position(value, chosen)
     origin = Origin(node, "nan" if kind == NAN else "inf", source, index, int(np.count_nonzero(chosen)))

@@ -21,7 +21,7 @@ from nandebug.frameworks.jax.repeats import Repeats, Taints, may_hide
 from nandebug.frameworks.jax.replay import Replay, Rule, Value
 from nandebug.frameworks.jax.sites import Scope
 from nandebug.graph import Node
-from nandebug.recording.blame import Taint
+from nandebug.recording.blame import Taint, blames_of
 from nandebug.recording.flow import Elements
 from nandebug.recording.recorder import RUN_UP
 from nandebug.recording.run_up import note_growth
@@ -152,8 +152,7 @@ def _stacked(parts: list[Value], aval: Any) -> Value:
         return _value(raw, None, None)
     taints = _taints(parts)
     labels = [np.broadcast_to(t.labels if t else np.int32(0), p.shape) for t, p in zip(taints, pieces, strict=True)]
-    blames = {label: blame for taint in taints if taint for label, blame in taint.blames.items()}
-    return _value(raw, Taint(np.concatenate(labels), blames), tainted[-1].node)
+    return _value(raw, Taint(np.concatenate(labels), blames_of(taints)), tainted[-1].node)
 
 
 def _scan(replay: Replay, eqn: JaxprEqn, operands: list[Value], scope: Scope) -> list[Value]:

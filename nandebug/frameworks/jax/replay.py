@@ -18,9 +18,10 @@ from nandebug.frameworks.jax.sites import SINGLE, Scope, scope_within
 from nandebug.graph import Node, Origin, ops
 from nandebug.graph.node import How, Source
 from nandebug.recording import flow
-from nandebug.recording.builder import Builder, note_unselected
+from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, Flow
 from nandebug.recording.recorder import allowing
+from nandebug.recording.tracer import note_unselected
 
 _ASKS = ops.TESTS | ops.EQUALITIES | ops.GARBLES
 # To their callers these are one op, however many primitives they and their derivatives take.

@@ -117,6 +117,9 @@ class Ref:
         """The same place in memory, for its value at another time."""
         return Ref(self.block, self.layout, self.tensor, self.shape, self.indices)
 
+    def mark(self) -> "Mark":
+        return Mark(self.block, self.layout, self.node)
+
 
 class Mark:
     """The ledger's holder for a tensor's value, which lives as long as its storage."""

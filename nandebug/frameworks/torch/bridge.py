@@ -65,7 +65,7 @@ def to_numpy(observer: TorchObserver, tensor: torch.Tensor, array: Any, place: P
     host.arrive(place, host.inputs.frame)
     taint = observer.tracing.examine(ref, None).taint if ref.node.origins else None
     if ref.node.origins:
-        host.ledger.read("array", [Mark(ref.block, ref.layout, ref.node)], place, host.inputs.frame)
+        host.ledger.read("array", [ref.mark()], place, host.inputs.frame)
     # From now on NumPy can write to it.
     ref.block.unseen = ref.block.unseen or ("shared", ref.node)
     ref.block.array = host.bring_in("numpy", ref.node, array, taint, place)

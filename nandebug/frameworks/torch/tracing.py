@@ -126,22 +126,19 @@ class Tracing:
         made = tracer.trace(self._recorder, node, elements, flow, "computed", garbles, step.iteration)
         for number, constant in written:
             self._log_constant(number.node, constant, node, elements)
-        self._remark(step, op, output, made)
+        self._remark(output, made)
         if op.name not in ops.TESTS and not _test_in(step.place):
             tracer.note_drops(node, node.operands)
         return elements.taint
 
-    def _remark(self, step: Step, op: Op, output: Output, made: list[Origin]) -> None:
+    def _remark(self, output: Output, made: list[Origin]) -> None:
         """What only training explains."""
         node = output.ref.node
         for origin in made:
             origin.expected |= origin.inf is not None and origin.inf.expected
-        for origin in node.origins:
-            dropped = origin.inf or origin
-            selector, site = dropped.dropped_by or ("", None)
-            if step.place.site.phase == "backward" and selector in ops.BRANCHES and site and site.phase == "forward":
-                origin.marks |= {"unselected_branch"}
-            if output.name in ("running_mean", "running_var"):
+        tracer.note_unselected(node)
+        if output.name in ("running_mean", "running_var"):
+            for origin in node.origins:
                 origin.marks |= {"poisoned_statistics"}
 
     def _store(self, step: Step, output: Output, taint: Taint | None) -> None:
@@ -166,7 +163,7 @@ class Tracing:
             self._ledger.made(mark, place, self._host.inputs.frame)
 
     def read(self, step: Step) -> None:
-        marks = [Mark(ref.block, ref.layout, ref.node) for ref in step.reads if ref.node.origins]
+        marks = [ref.mark() for ref in step.reads if ref.node.origins]
         holders = [*marks, *(number.held for number in step.numbers if number.held.blame)]
         if holders and step.op is not None:
             for mark in marks:
@@ -191,7 +188,7 @@ class Tracing:
         for ref in refs:
             taint = self.examine(ref, None).taint if ref.block.shadows or ref.node.nans is None else None
             self.gradients.pop(id(ref.block), None)
-            mark = Mark(ref.block, ref.layout, ref.node)
+            mark = ref.mark()
             if isinstance(number, bool) and taint is not None:
                 # To branch on a comparison is not to read it: see `Ledger.read`.
                 continue

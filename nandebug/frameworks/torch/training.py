@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nandebug.frameworks.torch.blocks import Mark, Ref
+from nandebug.frameworks.torch.blocks import Ref
 from nandebug.frameworks.torch.steps import Step
 from nandebug.graph import Node, Origin
 from nandebug.graph.node import How
@@ -44,7 +44,7 @@ class Training:
                 yield ref
 
     def _result(self, ref: Ref, how: How, place: Place) -> None:
-        self._ledger.consume([Mark(ref.block, ref.layout, ref.node)])
+        self._ledger.consume([ref.mark()])
         self._ledger.result(ref.node, how, place.site)
 
     def before_backward(self, losses: list[Any], place: Place) -> None:
@@ -127,7 +127,7 @@ class Training:
         known = [(tensor, name) for tensor, name in tensors if self._has_labels(tensor)]
         for ref in self._bad(known, place):
             if (ref.node.nans or ref.node.infs) and (ref.node.spread or _any_computed(ref.node.origins)):
-                self._ledger.consume([Mark(ref.block, ref.layout, ref.node)])
+                self._ledger.consume([ref.mark()])
                 self._ledger.result(ref.node, "weights", ref.node.site, when=ref.node.id)
 
     def _has_labels(self, tensor: Any) -> bool:
