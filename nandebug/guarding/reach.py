@@ -10,7 +10,7 @@ from itertools import islice
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from nandebug.recording.frames import is_user_file
+from nandebug.recording.frames import is_user_class, is_user_file
 
 MAX_OBJECTS = 500_000
 _ENDS = 500  # of a longer sequence, so many items at each end are looked into
@@ -102,16 +102,16 @@ class _Walk:
             self._add_attributes(path, value, "__self__", "__func__", "fget", "func", "args", "keywords")
             self._add_attributes(path, value, "cell_contents")
         elif issubclass(cls, type):
-            for base in filter(_is_users, value.__mro__):
+            for base in filter(is_user_class, value.__mro__):
                 through = (*path, (True, "__mro__"), (False, value.__mro__.index(base)), (True, "__dict__"))
                 self._add_namespace(through, vars(base))
         elif issubclass(cls, ModuleType):
             if is_user_file(str(vars(value).get("__file__") or sys.prefix + "/site-packages/")):
                 self._add_namespace((*path, (True, "__dict__")), vars(value))
         elif cls.__dictoffset__ and (issubclass(cls, _RECORDS) or _is_training_state(cls)):
-            self._is_own = issubclass(cls, _RECORDS) or _is_users(cls)
+            self._is_own = issubclass(cls, _RECORDS) or is_user_class(cls)
             self._add_attributes(path, value, "__dict__", "__class__")
-        elif _is_users(cls):
+        elif is_user_class(cls):
             self._add_attributes(path, value, "__class__", *slots_of(cls))  # type: ignore[arg-type]
             if cls.__dictoffset__:
                 self._add_namespace((*path, (True, "__dict__")), vars(value))
@@ -174,7 +174,7 @@ class _Walk:
 @functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> tuple[str, ...]:
     """Those that the user's own classes declare."""
-    members = (item for base in filter(_is_users, cls.__mro__) for item in vars(base).items())
+    members = (item for base in filter(is_user_class, cls.__mro__) for item in vars(base).items())
     return tuple(name for name, member in members if type(member) is MemberDescriptorType)
 
 
@@ -183,11 +183,6 @@ def is_generator(value: Any) -> bool:
     module = str(type(value).__module__)
     named = type(value).__name__ in ("Generator", "RandomState") and module.startswith(("numpy.random", "torch"))
     return named or type(value) is random.Random
-
-
-def _is_users(cls: type) -> bool:
-    file = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
-    return cls.__module__ == "__main__" or (file is not None and is_user_file(file))
 
 
 def _is_training_state(cls: type) -> bool:

@@ -2,6 +2,7 @@
 
 import enum
 import os
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -89,6 +90,12 @@ def _is_installed(file: str) -> bool:
 
 def is_user_file(file: str) -> bool:
     return file.startswith(tuple(_own_paths)) or not (_is_installed(file) or Path(file).name in _LAUNCHERS)
+
+
+def is_user_class(cls: type) -> bool:
+    module = str(cls.__module__)
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return module == "__main__" or (file is not None and is_user_file(file))
 
 
 def _role(frame: FrameType) -> Role:

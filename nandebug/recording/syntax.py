@@ -3,7 +3,7 @@
 import ast
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from nandebug.graph import Site
@@ -151,14 +151,17 @@ def is_returned(file: str, line: int) -> bool:
     return bool(returns) and mentions(returns[-1])
 
 
+def contexts_of(statements: Iterable[ast.stmt]) -> list[str]:
+    """What the `with` statements among these call, by the last part of its name: `raises` for `pytest.raises(...)`."""
+    entered = [item.context_expr for s in statements if isinstance(s, ast.With) for item in s.items]
+    return [(dotted(call.func) or "").rpartition(".")[2] for call in entered if isinstance(call, ast.Call)]
+
+
 @lru_cache(maxsize=4096)
 def expects_trouble(file: str, line: int) -> bool:
     """Whether the line is in a test's `with pytest.warns(...)` or `with pytest.raises(...)`."""
-    items = [item for s in statements_around(file, line) if isinstance(s, ast.With) for item in s.items]
-    called = [dotted(item.context_expr.func) or "" for item in items if isinstance(item.context_expr, ast.Call)]
-    return any(
-        name.rpartition(".")[2].startswith(("warns", "raises", "assertWarns", "assertRaises")) for name in called
-    )
+    contexts = contexts_of(statements_around(file, line))
+    return any(name.startswith(("warns", "raises", "assertWarns", "assertRaises")) for name in contexts)
 
 
 def unpacked_names(file: str, line: int, start: int | None, end: int | None) -> str | None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nandebug.recording.frames import is_user_file
+from nandebug.recording.frames import is_user_class
 
 # Packages whose objects are data that the user holds, and not machinery with private arrays.
 _DATA_PACKAGES = ("pandas.", "xarray.", "scipy.sparse.")
@@ -77,10 +77,4 @@ def _is_container(cls: type, tables: bool) -> bool:
         return True
     if issubclass(cls, type | ModuleType | FunctionType | MethodType):
         return False
-    module = str(cls.__module__)
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return (
-        (tables and f"{module}.".startswith(_DATA_PACKAGES))
-        or module == "__main__"
-        or (file is not None and is_user_file(file))
-    )
+    return (tables and f"{cls.__module__!s}.".startswith(_DATA_PACKAGES)) or is_user_class(cls)

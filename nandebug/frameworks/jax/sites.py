@@ -240,6 +240,4 @@ def _is_allowed(code: CodeType, offset: int) -> bool:
 @lru_cache(maxsize=4096)
 def _in_allow_block(file: str, line: int) -> bool:
     """`allow()` ran when the function was traced, which may have been long before."""
-    items = [item for s in syntax.statements_around(file, line) if isinstance(s, ast.With) for item in s.items]
-    calls = [item.context_expr.func for item in items if isinstance(item.context_expr, ast.Call)]
-    return any((syntax.dotted(call) or "").rpartition(".")[2] == "allow" for call in calls)
+    return "allow" in syntax.contexts_of(syntax.statements_around(file, line))

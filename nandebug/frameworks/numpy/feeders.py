@@ -162,8 +162,7 @@ def _may_fill(call: ast.Call, name: str, is_buffer: bool) -> bool:
 
 
 def _is_recording(statement: ast.stmt) -> bool:
-    calls = [item.context_expr for item in statement.items] if isinstance(statement, ast.With) else []
-    return any(isinstance(call, ast.Call) and (syntax.dotted(call.func) or "").endswith("record") for call in calls)
+    return any(name.endswith("record") for name in syntax.contexts_of([statement]))
 
 
 def _mentioned(node: ast.AST, variables: Variables | None) -> Iterator[str]:
@@ -209,10 +208,8 @@ def _part_at(file: str, line: int, last_line: int, start: int, end: int) -> ast.
     parts = [part for part in (path[-1], *syntax.own_parts(path[-1])) if isinstance(part, _OPS)] if path else []
     for part in reversed(parts):
         # A method call over several lines is placed at its last part, so its start may be later than the source's.
-        if (part.end_lineno, part.end_col_offset) == (last_line, end) and (part.lineno, part.col_offset) <= (
-            line,
-            start,
-        ):
+        ends_here = (part.end_lineno, part.end_col_offset) == (last_line, end)
+        if ends_here and (part.lineno, part.col_offset) <= (line, start):
             return path[-1] if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) else part
     return None
 
