@@ -35,7 +35,7 @@ def derivative_of(origin: Origin) -> str | None:
     if name.endswith("Backward"):
         return name.removesuffix("Backward")  # a `Function` of the program's, under its own name
     name = re.sub(r"Backward\d*$|^Linalg|^.*::", "", name).removeprefix("Vector")
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+    name = ops.snake_case(name)
     return _FAMILIAR.get(name, name) or None
 
 

@@ -1,8 +1,15 @@
 """The op vocabulary that every framework maps onto, by what an op does with a NaN or an Inf."""
 
+import re
+
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+def snake_case(name: str) -> str:
+    """`layer_norm` for `LayerNorm`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
 # Ops that only carry elements from place to place, or bring them in.

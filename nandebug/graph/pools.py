@@ -12,7 +12,7 @@ import numpy as np
 from nandebug.graph.file import damage_reported
 from nandebug.graph.node import Node
 from nandebug.graph.schema import SavedValue, Span
-from nandebug.graph.values import Array, Deferred, Patch, Sparse
+from nandebug.graph.values import Array, Deferred, Patch, Sparse, unpacked
 
 # A member for each value would cost about 100 µs a node.
 POOL_BYTES = 1 << 20
@@ -59,7 +59,7 @@ class PoolWriter:
             return None  # the array was given another size or type in place
         if type(kept) is np.ndarray:
             return SavedValue(self._span(kept, number_type))
-        kept = kept.unpack() if isinstance(kept, Deferred) else kept
+        kept = unpacked(kept)
         if isinstance(kept, Sparse):
             if not all(map(_in_range, kept.coords, node.shape)):
                 return None  # the program's matrix was broken

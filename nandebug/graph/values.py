@@ -30,7 +30,7 @@ class Patch(Deferred):
 
     def read(self) -> Array | None:
         patches = [self]
-        while isinstance(kept := patches[-1].before.kept, Deferred) and isinstance(kept := kept.unpack(), Patch):
+        while isinstance(kept := unpacked(patches[-1].before.kept), Patch):
             patches.append(kept)
         before = patches[-1].before.value
         if before is None:
@@ -53,6 +53,11 @@ class Sparse(Deferred):
         from scipy.sparse import coo_array
 
         return coo_array((self.data, tuple(self.coords)), shape=self.shape, copy=True)
+
+
+def unpacked(kept: Any) -> Any:
+    """A node's `kept` as an array, a `Patch` or a `Sparse`, even if it is still in a file."""
+    return kept.unpack() if isinstance(kept, Deferred) else kept
 
 
 def dtype_named(name: str) -> np.dtype[Any]:

@@ -18,6 +18,7 @@ from nandebug.frameworks.patching import Patches, callable_twin, calling
 from nandebug.recording.frames import Role, code_of, hidden
 
 WRITES_FILES = "writes files"
+_CHANGE_FILES = (os.remove, os.unlink, os.rename, os.replace, os.mkdir)
 _on_effect: ContextVar[Callable[[str], None] | None] = ContextVar("on_effect", default=None)
 _quiet: ContextVar[bool] = ContextVar("quiet", default=False)
 _lock = threading.Lock()
@@ -45,9 +46,7 @@ def _open_nothing(original: Any, file: Any, mode: str = "r", *args: Any, **kwarg
 
 
 # In a replay, what the first run has done already is left out.
-_REPEATS: dict[Any, Callable[..., Any]] = dict.fromkeys(
-    (os.remove, os.unlink, os.rename, os.replace, os.mkdir), lambda *_, **__: None
-)
+_REPEATS: dict[Any, Callable[..., Any]] = dict.fromkeys(_CHANGE_FILES, lambda *_, **__: None)
 _REPEATS[io.open] = _open_nothing
 
 
@@ -77,7 +76,7 @@ def _watched() -> Iterator[tuple[Any, type]]:
     yield logging.Logger.handle, _muting()
     yield io.open, _telling(io.open, WRITES_FILES, _opens_to_write)
     yield os.open, _telling(os.open, WRITES_FILES, _has_write_flags)
-    effects: dict[Any, str] = dict.fromkeys((os.remove, os.unlink, os.rename, os.replace, os.mkdir), WRITES_FILES)
+    effects: dict[Any, str] = dict.fromkeys(_CHANGE_FILES, WRITES_FILES)
     effects |= dict.fromkeys((queue.Queue.put, queue.Queue.get), "uses a queue")
     effects |= dict.fromkeys((subprocess.Popen.communicate, subprocess.Popen.wait, os.system), "runs a program")
     effects[socket.socket.__init__] = "uses the network"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nandebug.graph import Node
-from nandebug.graph.values import Array, Deferred, Patch, Sparse
+from nandebug.graph.values import Array, Patch, Sparse, unpacked
 from nandebug.render.terminal import inert
 
 SHOWN_WHOLE = 24
@@ -23,7 +23,7 @@ class Excerpts:
         self._corners = cache(_corners)
 
     def __call__(self, node: Node) -> str:
-        kept = _unpacked(node)
+        kept = unpacked(node.kept)
         if isinstance(kept, Sparse):
             return f"sparse, {kept.data.size} stored: {_text(kept.data, kept.data.size)}"
         if isinstance(kept, Patch):
@@ -35,7 +35,7 @@ class Excerpts:
     def _patched_corners(self, node: Node, shape: tuple[int, ...]) -> Array | None:
         patches = []
         while (node, shape) not in self._patched:
-            kept = _unpacked(node)
+            kept = unpacked(node.kept)
             if isinstance(kept, Patch):
                 patches.append((node, kept))
                 node = kept.before
@@ -52,10 +52,6 @@ class Excerpts:
                 values.put(nearest[hit], patch.values[hit])
             self._patched[node, shape] = values
         return values
-
-
-def _unpacked(node: Node) -> Any:
-    return node.kept.unpack() if isinstance(node.kept, Deferred) else node.kept
 
 
 def _corners(shape: tuple[int, ...]) -> Array:

@@ -1,6 +1,6 @@
 """The name of each ONNX operator in our vocabulary."""
 
-import re
+from nandebug.graph.ops import snake_case
 
 _RENAMED = {
     "add": "Sum",
@@ -58,4 +58,4 @@ _VOCABULARY = {theirs: ours for ours, names in _RENAMED.items() for theirs in na
 
 def op_name(op_type: str) -> str:
     plain = op_type.removeprefix("Reduce").replace("Normalization", "Norm")
-    return _VOCABULARY.get(op_type) or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", plain).lower()
+    return _VOCABULARY.get(op_type) or snake_case(plain)

@@ -6,6 +6,8 @@ from typing import Any
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
+from nandebug.graph.ops import snake_case
+
 _RENAMED = {
     "subtract": "Sub",
     "multiply": "Mul",
@@ -67,5 +69,4 @@ def op_name(op: Any) -> str:
         return "setitem" if core.set_instead_of_inc else "add.at"
     if theirs == "CumOp":
         return "cumsum" if core.mode == "add" else "cumprod"
-    words = theirs if _ONE_WORD.fullmatch(theirs) else re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", theirs)
-    return _VOCABULARY.get(theirs, words.lower())
+    return _VOCABULARY.get(theirs, theirs.lower() if _ONE_WORD.fullmatch(theirs) else snake_case(theirs))

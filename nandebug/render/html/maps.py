@@ -3,13 +3,12 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from nandebug.graph import Node
 from nandebug.graph.spots import Spots, Touched, grid_of, spots_of, table_of
-from nandebug.graph.values import Deferred, Sparse
+from nandebug.graph.values import Sparse, unpacked
 from nandebug.recording.scan import INF, NAN, kinds_of
 
 _MEANINGS = {
@@ -57,7 +56,7 @@ def _spots(node: Node) -> Spots | None:
         return Spots(str(kind) * math.prod(grid_of(node.shape)), axes, node.size)
     if (node.nans or 0) + (node.infs or 0) == 1 and node.first_bad and len(node.first_bad) == len(node.shape):
         return spots_of(np.array([kind], np.int8), node.shape, np.array(node.first_bad)[:, None])
-    kept: Any = node.kept.unpack() if isinstance(node.kept, Deferred) else node.kept
+    kept = unpacked(node.kept)
     value, coords = (kept.data, kept.coords) if isinstance(kept, Sparse) else (node.value, None)
     if value is None:
         return None
