@@ -166,7 +166,7 @@ class Probe:
                 self._object("changes its arguments")
             elif after_step is not None and (id(tensor) in weights or (tensor.requires_grad and not after_step)):
                 self._object(f"writes to the weight `{found.name}` itself")
-            is_state = after_step is not None or id(tensor) not in older or (False, "_buffers") in found.path
+            is_state = after_step is not None or id(tensor) not in older or (False, native.BUFFERS) in found.path
             if storage is None or id(tensor) in weights or id(tensor) in state_of_optimizers:
                 continue
             if not is_state:

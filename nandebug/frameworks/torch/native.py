@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nandebug.frameworks.torch import hooks, private
+from nandebug.frameworks.torch import hooks, private, training
 from nandebug.frameworks.torch.tensors import (
     PLAIN,
     answers_at_once,
@@ -18,10 +18,7 @@ from nandebug.frameworks.torch.tensors import (
     squares_or_norm,
     to_array,
 )
-from nandebug.frameworks.torch.training import has_closure, weights_of
 from nandebug.recording.frames import hidden
-
-__all__ = ["weights_of"]
 
 Undo = Callable[[], object]
 AtStep = Callable[[Any, bool], None]  # given the optimizer, and whether it has a closure
@@ -31,7 +28,9 @@ _HUGE = 1e15
 _lock = threading.Lock()
 _open: list[object] = []
 
+BUFFERS = private.BUFFERS
 has_own_hooks = private.has_own_step_hooks
+weights_of = training.weights_of
 
 
 def is_tensor(value: Any) -> bool:
@@ -99,7 +98,7 @@ def names_in(objects: Sequence[Any]) -> dict[int, str]:
     names: dict[int, str] = {}
     for module in (each for each in objects if isinstance(each, torch.nn.Module)):
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            names.setdefault(id(tensor), name.replace("_orig_mod.", ""))
+            names.setdefault(id(tensor), name.replace(f"{private.COMPILED_CHILD}.", ""))
     return names
 
 
@@ -139,7 +138,7 @@ def _step_hooks(compiler_is_loaded: bool) -> list[Callable[..., None]]:
         @hidden
         def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if listeners := _at_step.get():
-                listeners[moment](optimizer, has_closure(args, kwargs))
+                listeners[moment](optimizer, training.has_closure(args, kwargs))
 
         return torch.compiler.disable(hook) if compiler_is_loaded else hook  # type: ignore[no-untyped-call]
 

@@ -15,6 +15,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator: type = _BaseDataLoaderIter
 COMPILER_MODULE = "torch._dynamo"
+COMPILED_CHILD = "_orig_mod"  # the module that `torch.compile` wraps, among its wrapper's submodules
+BUFFERS = "_buffers"  # the attribute in which a module keeps its own
 STEP_HOOKS: tuple[dict[int, Any], ...] = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 HOOK_KEY = -1  # the public functions number theirs from 0
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]

@@ -117,7 +117,7 @@ class Sites:
                     self._paths[id(shard)] = weakref.ref(shard), prefix + name
         for name, child in children.items():
             if child is not None and id(child) not in seen:
-                self._learn(child, prefix if name == "_orig_mod" else f"{prefix}{name}.", seen)
+                self._learn(child, prefix if name == private.COMPILED_CHILD else f"{prefix}{name}.", seen)
 
     def begin_step(self, optimizer: Any, frame: FrameType) -> None:
         thread = self.thread()
