@@ -14,18 +14,9 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TYPE_OF_OBJECT = object.__basicsize__ - _WORD
 _FIRST_FIELD = object.__basicsize__ + _WORD
 # Positions in PyTypeObject, in words from tp_name.
-_BASICSIZE, _REPR, _NUMBER, _SEQUENCE, _MAPPING, _CALL, _STR, _FLAGS, _COMPARE, _ITER = (
-    1,
-    8,
-    9,
-    10,
-    11,
-    13,
-    14,
-    18,
-    22,
-    24,
-)
+_BASICSIZE, _FLAGS = 1, 18
+_NUMBER, _SEQUENCE, _MAPPING = 9, 10, 11
+_REPR, _CALL, _STR, _COMPARE, _ITER = 8, 13, 14, 22, 24
 _TABLE_WORDS = {_NUMBER: 36, _SEQUENCE: 10, _MAPPING: 3}
 _IMMUTABLE, _BASETYPE, _VECTORCALL, _VALID_VERSION = 1 << 8, 1 << 10, 1 << 11, 1 << 19
 _MISSING = object()

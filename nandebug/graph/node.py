@@ -171,7 +171,8 @@ class Origin:
         self.allowed = False  # made under `allow()`
         self.expected = False  # a passing assertion asked for it
         self.dropped_by: tuple[str, Site | None] | None = None
-        # What was seen of it later: "tested", "overtaken", "not_first", "unselected_branch", "poisoned_statistics".
+        # What else is known of it: "tested", "overtaken", "not_first", "unselected_branch", "poisoned_statistics",
+        # "only_compiled", "unreplayed".
         self.marks: frozenset[str] = frozenset()
         self.column: str | None = None  # where `index` is a table's row and column
         self.sample: tuple[int, int] | None = None  # the batch from a data loader, and the position in it

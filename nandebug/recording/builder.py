@@ -1,7 +1,6 @@
 """Nodes for ops that were evaluated elsewhere, and whose operands and outputs are at hand as plain arrays."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -41,7 +40,6 @@ class Builder:
         flow: FlowFor | None = None,
         *,
         output: int | None = None,
-        params: dict[str, Any] | None = None,
         source: Source = "computed",
         may_garble: bool = True,
     ) -> Elements:
@@ -54,7 +52,7 @@ class Builder:
             self.recorder.count_op(site, nodes)
         value = self._value(op, nodes, array, site)
         assert value.node is not None
-        value.node.output, value.node.params = output, params
+        value.node.output = output
         garbles = op in ops.GARBLES or (op == "astype" and array.dtype.kind in "iu")
         self._follow(value, operands, flow, source, may_garble and garbles and site.library is None)
         return value

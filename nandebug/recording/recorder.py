@@ -10,6 +10,7 @@ from typing import Literal
 
 from nandebug.graph import Node, Origin, Result, Site
 from nandebug.recording.frames import user_frames
+from nandebug.recording.run_up import root_mean_square
 from nandebug.recording.syntax import expects_trouble
 
 VALUE_BUDGET = 1 << 30  # bytes of test values under `record()`
@@ -180,9 +181,3 @@ def pin(origins: Iterable[Origin]) -> None:
         for node in level:
             node.pinned = True
         level = {operand for node in level for operand in node.operands}
-
-
-def root_mean_square(node: Node) -> float | None:
-    if node.norm is None or node.norm == math.inf or not node.size:
-        return None
-    return node.norm / math.sqrt(node.size)

@@ -1,14 +1,24 @@
-"""The run-up of compiled code, where only the arguments of each pass were seen."""
+"""The run-up: the size of an operand, pass after pass."""
 
+import math
 from collections.abc import Iterable, Sequence
 
-from nandebug.graph import Evidence, Origin
+from nandebug.graph import Evidence, Node, Origin
+
+
+def root_mean_square(node: Node) -> float | None:
+    if node.norm is None or node.norm == math.inf or not node.size:
+        return None
+    return node.norm / math.sqrt(node.size)
 
 
 def note_growth(
     origins: Iterable[Origin], names: Sequence[str | None], passes: Sequence[Sequence[float | None]]
 ) -> None:
-    """Give each overflow the argument that grew most. A pass has the root mean square of each argument."""
+    """For compiled code, of whose passes only the arguments were seen: give each overflow the one that grew most.
+
+    A pass has the root mean square of each argument.
+    """
     overflows = [o for o in origins if o.kind == "inf" and not any("all_zero" in e.traits for e in o.evidence)]
     best, largest = None, 2.0
     for name, sizes in zip(names, zip(*passes, strict=True), strict=False) if overflows else ():

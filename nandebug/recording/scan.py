@@ -8,7 +8,7 @@ import numpy as np
 
 from nandebug.graph.values import Array
 
-CLEAN, NAN, INF = 0, 1, 2
+NAN, INF = 1, 2
 UNMEASURED = -1.0
 # Up to this many elements, a scan or a copy costs less than deciding to do without it.
 SMALL = 4096
@@ -118,7 +118,7 @@ def finite_norm(array: Array) -> float:
 
 
 def kinds_of(array: Array) -> Array:
-    """`CLEAN`, `NAN` or `INF` for each element. A complex number that has both is `NAN`."""
+    """`NAN`, `INF` or 0 for each element. A complex number that has both is `NAN`."""
     kinds = np.zeros(array.shape, np.int8)
     if is_inexact(array.dtype):
         # Not finite is 2, and NaN is 1 less.

@@ -24,8 +24,7 @@ from nandebug.recording.blame import Taint
 from nandebug.recording.builder import Builder
 from nandebug.recording.flow import Elements, opaque
 from nandebug.recording.ledger import Ledger
-from nandebug.recording.recorder import root_mean_square as root_mean_square
-from nandebug.recording.run_up import note_growth
+from nandebug.recording.run_up import note_growth, root_mean_square
 from nandebug.recording.scan import kinds_of
 
 # A `while_loop` may take this long op by op, and this many times as long again as it took compiled.

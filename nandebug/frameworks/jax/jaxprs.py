@@ -14,7 +14,7 @@ from nandebug.graph import ops
 
 
 class CannotReplay(Exception):
-    """Its argument says why, to end the sentence "... which could not be run op by op"."""
+    """Its argument says why, to end the sentence "the ops inside f, since ..."."""
 
 
 class Contents(NamedTuple):

@@ -185,7 +185,7 @@ def ufunc_op(ufunc: np.ufunc, method: str) -> Op:
             "reduceat": (flows.along(2, default=0, exact=False), 4),
             "outer": (flows.outer, None),
         }[method]
-    return replace(op)
+    return replace(op)  # which works out its derived fields again
 
 
 class OpsByCallee(dict[Any, Op]):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nandebug.frameworks.numpy.shadow import ArrayShadow, lines_up
-from nandebug.frameworks.numpy.values import SORTS, SPARSE, plain
+from nandebug.frameworks.numpy.values import ARRAY, SORTS, SPARSE, plain
 from nandebug.graph import Node, Origin
 from nandebug.graph.values import Array
 from nandebug.recording.blame import Blame, Taint
@@ -157,7 +157,7 @@ class Memory:
     def holders_among(self, objects: Iterable[Any]) -> list[Entry | Held]:
         found: list[Entry | Held | None] = []
         for item in objects:
-            if SORTS[type(item)] in (0, SPARSE):
+            if SORTS[type(item)] in (ARRAY, SPARSE):
                 known = self.find(item) or self.find(root_of(item))
                 found.append(known if known is not None and hasattr(known, "node") else None)
             else:
