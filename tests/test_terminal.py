@@ -13,6 +13,7 @@ import pytest
 
 import nandebug
 from nandebug.cli import output
+from nandebug.diagnose.ranks import diagnose_ranks
 
 SAMPLES = Path(__file__).parents[1] / "sample_graphs"
 
@@ -74,6 +75,22 @@ def test_users_text_cannot_act_on_the_terminal():
         text = str(nandebug.check(graph))
         assert "\\x1b[2J" in text
         assert text.replace("\n", "").isprintable(), sample.name
+
+
+def test_a_name_on_another_rank_cannot_act_on_the_terminal():
+    graphs = [nandebug.load(SAMPLES / "cancelled_variance.nangraph") for _ in range(2)]
+    for rank, graph in enumerate(graphs):
+        graph.rank, graph.ranks = rank, 2
+    sender, receiver = graphs
+    sender.results = []
+    for sent, arrived in zip(sender.origins, receiver.origins, strict=True):
+        sent.rank, sent.sent = 0, 1
+        arrived.rank, arrived.source, arrived.node.collective = 1, "collective", 1
+    for result in receiver.results:
+        result.how, result.node.name = "printed", "a\x1b[2J"
+    text = " ".join(str(nandebug.Report(diagnose_ranks(graphs))).split())
+    assert "where it reached `a\\x1b[2J`" in text
+    assert text.isprintable()
 
 
 SOURCE = "import numpy as np; é = np.sqrt(np.array([-1.0]))  # à\nprint(é)\n"

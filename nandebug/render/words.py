@@ -238,7 +238,7 @@ def spread(finding: Finding) -> str:
         return f"It reached no result, but strict mode counts every NaN.{dropped}"
     count, complete = _ops_between(origin, result.node)
     if origin not in result.node.origins:
-        return f"A collective op took it to another rank, where it reached {_value(result)}."
+        return f"A collective op took it to another rank, where it reached {inert(_value(result))}."
     name = result.node.name and f"`{inert(result.node.name)}`"
     fate = f"{_LEFT_AS[result.how]} at {location(result.site)}"
     if count == 0:
