@@ -165,6 +165,19 @@ def test_a_warning_is_shown_once_for_each_line_as_before():
     assert len(log) == 2
 
 
+def test_reading_the_source_neither_repeats_a_warning_nor_adds_one(python, cli, script):
+    program = script("""
+        import numpy as np
+        for step in range(3):
+            print(np.isnan(np.log(np.array([-1.0]))).any(), step is 1)
+    """)
+    expected = python(program).err
+    assert (expected.count("RuntimeWarning"), expected.count("SyntaxWarning")) == (1, 1)
+    watched = cli("run", program).err
+    assert watched.startswith(expected)
+    assert "Warning" not in watched.removeprefix(expected)
+
+
 RAISING = {
     "shapes": lambda x: x + x[:2],
     "index": lambda x: x[7],

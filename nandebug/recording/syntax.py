@@ -1,27 +1,36 @@
 """What the user's source says about the statement that an op belongs to."""
 
 import ast
+import contextlib
 import linecache
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
 from nandebug.graph import Site
 
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-
+_PARSED_FILE = "<source read by nandebug>"
+_IGNORE_PARSER = "ignore", None, Warning, re.compile(_PARSED_FILE), 0
 
 _parsed: dict[str, tuple[list[str], ast.Module]] = {}
 
 
 def _parse(source: str) -> ast.Module:
-    # The compiler has already said what it had to say about this file.
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return ast.parse(source)
-        except (SyntaxError, ValueError):
-            return ast.Module([], [])
+    # The compiler has already said what it had to say about this file. `catch_warnings` would hide that too, but
+    # would make Python forget which of the program's warnings it has shown, and show them again.
+    filters: Any = warnings.filters
+    try:
+        filters.insert(0, _IGNORE_PARSER)
+        return ast.parse(source, _PARSED_FILE)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+    finally:
+        with contextlib.suppress(ValueError):  # another thread may have reset them
+            filters.remove(_IGNORE_PARSER)
 
 
 def module_of(file: str) -> ast.Module:
