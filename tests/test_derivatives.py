@@ -449,3 +449,12 @@ def test_an_index_that_was_shuffled_in_place_is_read_again(size):
         rng.shuffle(order)
         loss = (w[order] * scales).sum()
     np.testing.assert_array_equal(gradient(graph, "w")[order], scales)
+
+
+def test_unpacked_parameters_have_their_own_names_and_gradients():
+    p = np.array([2.0, 3.0, 5.0, 7.0])
+    with nandebug.record() as graph:
+        a, b, *rest = p
+        loss = a * a + a * b - b + rest[1]
+    assert (graph["a"].value, graph["b"].value, "rest" in graph) == (2, 3, False)
+    assert (gradient(graph, "a"), gradient(graph, "b"), gradient(graph, "p").tolist()) == (7, 1, [7, 1, 0, 1])

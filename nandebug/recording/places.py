@@ -32,7 +32,7 @@ _codes, _USER, _LIBRARY = CODES.get, Role.USER, Role.LIBRARY
 class Place:
     """A `Site`, with what the recorder needs to know of it while the program runs."""
 
-    __slots__ = ("calls", "direct", "last_line", "names", "point", "site", "writes_non_finite")
+    __slots__ = ("calls", "direct", "last_line", "names", "point", "site", "unpacks", "writes_non_finite")
 
     def __init__(self, site: Site, point: Point, text: str, last_line: int, names: tuple[str, ...]) -> None:
         self.site = site
@@ -41,6 +41,7 @@ class Place:
         self.last_line = last_line
         self.names = names  # the variables that the expression may mention
         self.calls: dict[object, Any] = {}  # a framework's own notes on the ops that run here
+        self.unpacks: list[str] = []  # the variables, if the instruction unpacks a sequence into them
         self.writes_non_finite = writes_non_finite(text)
 
     def variant(self, *, direct: bool | None = None, ordinal: object = None, **changes: Any) -> "Place":
@@ -119,6 +120,10 @@ def site_of(code: CodeType, offset: int, line: int = 0) -> Site:
     span = instructions[number].positions or dis.Positions()
     file, line = code.co_filename, span.lineno or line
     site = site_at(file, code.co_name, line, span.col_offset, span.end_col_offset, span.end_lineno or line)
+    if instructions[number].opname.startswith("UNPACK_"):
+        names = syntax.names_unpacked_to(file, line, span.col_offset, span.end_col_offset)
+        site.target = ",".join(names) + "," * (len(names) == 1) or None
+        return site
     site.target = _target(instructions[number + 1 : number + 6])
     if site.target is None and "," in site.source[: site.start]:
         site.target = syntax.unpacked_names(file, line, span.col_offset, span.end_col_offset)
@@ -132,14 +137,17 @@ def _new_place(user: FrameType, point: Point, inner: FrameType | None, entry: Fr
     last_line = (instruction.positions and instruction.positions.end_lineno) or site.line
     # Just the expression: in `np.where(np.log(x) > 0, y, np.nan)`, it is not `log` that writes a NaN.
     text = site.source[site.start : site.end] + "".join(linecache.getlines(code.co_filename)[site.line : last_line])
-    if instruction.opname.startswith("STORE_"):
+    if instruction.opname.startswith(("STORE_", "UNPACK_")):
         text += site.source[site.end :]
     if inner is not None and entry is not None:
         site.library = _library_call(inner, entry, site)
     elif compiled := _compiled_callee(user, site):
         site.library, site.target = compiled, None
     names = _DOTTED_NAME.findall(text) if text else [*code.co_varnames, *code.co_freevars, *code.co_names]
-    return Place(site, point, text, last_line, tuple(dict.fromkeys(names)))
+    place = Place(site, point, text, last_line, tuple(dict.fromkeys(names)))
+    if instruction.opname.startswith("UNPACK_") and site.target and site.library is None:
+        place.unpacks = site.target.split(",")
+    return place
 
 
 def site_at(file: str, function: str, line: int, start: int | None, end: int | None, last_line: int) -> Site:

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from nandebug.graph import Site
@@ -185,6 +186,16 @@ def unpacked_names(file: str, line: int, start: int | None, end: int | None) -> 
         if (value.lineno, value.col_offset, value.end_col_offset) == (line, start, end):
             return name or None
     return None
+
+
+def names_unpacked_to(file: str, line: int, start: int | None, end: int | None) -> tuple[str, ...]:
+    """For the targets in these columns: `a` and `b` in `a, b = pair`. Those after a star are left out."""
+    where = line, start, end
+    for part in (part for statement in statements_around(file, line)[-1:] for part in own_parts(statement)):
+        if isinstance(part, ast.Tuple | ast.List) and (part.lineno, part.col_offset, part.end_col_offset) == where:
+            plain = takewhile(lambda target: not isinstance(target, ast.Starred), part.elts)
+            return tuple(dotted(target) or "" for target in plain)
+    return ()
 
 
 def is_check(statement: ast.stmt) -> bool:

@@ -121,6 +121,8 @@ class Observer:
                 self.inputs.params.note_call(node, call, holders)
             if position is not None:
                 node.output = position
+            elif call.op.name == "getitem" and call.place.unpacks and type(call.args[1]) is int:
+                node.name = next(iter(call.place.unpacks[call.args[1] :]), None) or None
             elements = elements_of(value)
             if node.dtype is not None and taint is not None:
                 flow = Flow([], trailing(len(node.shape)), moved=taint)
