@@ -41,6 +41,13 @@ FAULTS = {
         "for _ in range(900): y = y - 9 * y",
         "for _ in range(900): y = y - 0.9 * y",
     ),
+    "overflow_in_training": (
+        "overflow",
+        "float32 holds up to",
+        "w = T(1)",
+        "F.mse_loss(w * 1e20, torch.zeros(1)).backward()",
+        "F.mse_loss(w, torch.zeros(1)).backward()",
+    ),
     "narrowing_cast": (
         "narrowing_cast",
         "70000 does not fit in float16",
@@ -186,6 +193,27 @@ FAULTS = {
         "a = A(-900, -901)",
         "e = np.exp(a); y = e / e.sum()",
         "y = np.exp(a - special.logsumexp(a))",
+    ),
+    "absorbed_overflow": (
+        "zero_over_zero",
+        "an Inf in rsqrt at line 2: power at line 2 overflowed float16",
+        "h = torch.tensor([300.0, 2.0]).half()",
+        "y = h * h.pow(2).mean().rsqrt(); print(y / y.norm())",
+        "y = h * h.float().pow(2).mean().rsqrt(); print(y / y.norm())",
+    ),
+    "skipped_too_late": (
+        "constant",
+        "The loss left it out",
+        "w = T(1, 2); y = torch.tensor([0, torch.nan])",
+        "((w - y) ** 2).nanmean().backward(); print(w.grad)",
+        "ok = y.isfinite(); ((w[ok] - y[ok]) ** 2).mean().backward(); print(w.grad)",
+    ),
+    "optimizer_setting": (
+        "unseen_code",
+        "such as its learning rate",
+        "w = T(1); w.grad = torch.ones(1); rate = 0 * 1e999; optimizer = torch.optim.SGD([w], 0.1)",
+        "optimizer.param_groups[0]['lr'] = rate; optimizer.step()",
+        "optimizer.step()",
     ),
     "saturation": (
         "log_of_zero",

@@ -85,10 +85,31 @@ def test_more_faults_in_torch(fault, cause, tmp_path):
     assert "np." not in finding["help"]
 
 
+@pytest.mark.parametrize(
+    ("fault", "root"),
+    [
+        ("p = 0.5 * stats.norm.pdf(A(1, 300)); print(p / p)", "underflow"),
+        ("w, y = T(1, 2), torch.tensor([0, torch.nan]); ((w - y) ** 2)[:1].sum().backward()", "skipped_too_late"),
+        ("w, y = T(1, 2), torch.tensor([0, torch.nan]); y[:1].sum(); ((w - y) ** 2).sum().backward()", None),
+        ("z = 1 / (1 / A(0)); print(z / z)", None),
+    ],
+)
+def test_root_causes_further_back(fault, root, tmp_path):
+    assert findings(recorded(tmp_path, "", fault))[0]["nan"]["root_cause"] == root
+
+
+def test_an_overflow_behind_a_finding_is_not_called_harmless(tmp_path):
+    def harmless(statement):
+        graph = recorded(tmp_path, "z = 1 / A(1e200) ** 2", statement)
+        return [origin["line"] for origin in nandebug.check(graph).to_dict()["harmless"]]
+
+    assert (harmless("print(z)"), harmless("print(z / z)")) == ([1], [])
+
+
 def test_the_docs_list_every_cause():
     listed = set(re.findall(r"^\| `(\w+)`", (Path(__file__).parents[1] / "docs/causes.md").read_text(), re.MULTILINE))
     roots = {"underflow", "saturation", "cancellation", "rounding", "constant_column", "lost_epsilon", "other_rank"}
-    roots.add("unreplayed")
+    roots |= {"unreplayed", "absorbed_overflow", "skipped_too_late"}
     assert listed == {slug for slug, *_ in FAULTS.values()} | roots | JAX_CAUSES
 
 

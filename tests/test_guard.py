@@ -194,7 +194,7 @@ def test_poisoned_statistics_under_a_finite_loss():
     step(GOOD)
     error, origin = failure(step, spoiled())
     assert (origin["op"], origin["root_cause"]) == ("log", "poisoned_statistics")
-    assert "already left them" in str(error)
+    assert "as that update left them" in str(error)
     assert weight.item() == pytest.approx(1 - 0.2 - 0.1 * (2 + 1.6))
 
 

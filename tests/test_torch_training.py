@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -138,3 +139,24 @@ def test_the_pass_is_the_training_step_and_the_parameter_is_named(device):
 def test_a_scaler_does_not_excuse_a_nan_of_the_forward_pass(device):
     report, _ = scaled_steps(1, lambda output, _: (-output.abs()).log().sum(), 2.0**10)
     assert [finding["nan"]["op"] for finding in report.to_dict()["findings"]] == ["log"]
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD])
+def test_a_schedule_that_runs_past_its_end_is_blamed_and_not_the_step(make):
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = make([weight], 0.1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.power(1 - step / 2, 0.9))
+    with pytest.raises(nandebug.NonFiniteError) as raised, nandebug.watch():
+        for _ in range(4):
+            weight.grad = torch.ones(2)
+            optimizer.step()
+            schedule.step()
+    assert culprit(raised.value.graph)["cause"] == "fractional_power_of_negative"
+
+
+def test_a_loose_global_parameter_is_named(monkeypatch):
+    monkeypatch.setitem(globals(), "spread", nn.Parameter(torch.zeros(1)))
+    optimizer = torch.optim.SGD([globals()["spread"]], 0.1)
+    with pytest.raises(nandebug.NonFiniteError, match=r"in `spread\.grad`"), nandebug.watch():
+        globals()["spread"].sqrt().backward()
+        optimizer.step()

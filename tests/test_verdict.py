@@ -142,6 +142,10 @@ def test_spoiled(graph_of, program):
         ("s = pd.Series(x)\nmean = s[s > 9].mean()\nprint(f'{mean:.2f}')", "missing_value"),
         ("from sklearn.metrics import r2_score\nr = r2_score(x[:1], x[:1])\nprint('r', r)", "unseen_code"),
         ("z = stats.norm.ppf(x)", "unseen_code"),
+        (
+            "from scipy.interpolate import griddata\nz = griddata(np.eye(3, 2), np.ones(3), np.ones((1, 2)))",
+            "unseen_code",
+        ),
     ],
 )
 def test_values_from_outside_count_when_they_are_read_into_a_result(graph_of, program, cause):

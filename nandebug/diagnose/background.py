@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterator
 
 from nandebug.diagnose import numbers
-from nandebug.diagnose.cause import at
+from nandebug.diagnose.cause import at, has
 from nandebug.graph import Evidence, Node, Origin, ops
 from nandebug.graph.values import limits
 
 Background = tuple[str, str]  # a slug, and a sentence
 
-_NEEDS_NONZERO = {"zero_over_zero": -1, "divide_by_zero": -1, "log_of_zero": 0}
+_NEEDS_NONZERO = {"zero_over_zero", "divide_by_zero", "log_of_zero"}
 # These are zero only if what went into them is.
-_KEEPS_ZERO = (ops.MOVES - {"where", "setitem", "update", "pad", "tril", "triu", "getitem"}) | {
+_KEEPS_ZERO = (ops.MOVES - {"where", "setitem", "update", "pad", "tril", "triu", "getitem", "place"}) | {
+    "norm",
     "sum",
     "mean",
     "sqrt",
@@ -29,15 +30,20 @@ def background(origin: Origin, slug: str) -> Background | None:
             "unselected_branch",
             "The forward pass dropped it with where, but the backward pass computes both branches.",
         )
+    if "skipped_too_late" in origin.marks:
+        return (
+            "skipped_too_late",
+            "The loss left it out, but the backward pass multiplies it by a gradient of 0, which does not cancel it.",
+        )
     if "poisoned_statistics" in origin.marks:
         return (
             "poisoned_statistics",
             "It got into BatchNorm's running statistics, which now spoil every batch in eval mode.",
         )
     if slug in _NEEDS_NONZERO and origin.evidence:
-        power = origin.node.op in ops.POWERS
-        zero = _operand(origin, origin.evidence[0 if power else _NEEDS_NONZERO[slug]])
-        return (_lost_epsilon(zero) or _saturation(zero) or _underflow(zero) or _no_spread(zero)) if zero else None
+        zero = _zero_operand(origin)
+        rules = _lost_epsilon, _saturation, _absorbed_overflow, _underflow, _no_spread
+        return next(filter(None, (rule(zero) for rule in rules)), None) if zero else None
     if slug in ("sqrt_of_negative", "log_of_negative", "fractional_power_of_negative") and origin.evidence:
         return _cancellation(origin, origin.evidence[0])
     if slug == "outside_domain" and origin.evidence:
@@ -63,6 +69,18 @@ def masked_row(origin: Origin) -> bool:
         return False
     summed = _through_moves(made_by.operands[0]) if made_by.operands else made_by
     return summed.op == "exp" and any(operand.infs and not _could_underflow(summed) for operand in summed.operands)
+
+
+def overflow_behind(origin: Origin) -> Origin | None:
+    """For an op that failed on a zero: the overflow that a division turned into that zero."""
+    needs_nonzero = origin.node.op in ops.DIVISIONS | ops.LOGARITHMS | ops.POWERS
+    zero = _zero_operand(origin) if needs_nonzero and has(origin, "all_zero") else None
+    found = zero and _division_by_overflow(zero)
+    return found[1] if found else None
+
+
+def _zero_operand(origin: Origin) -> Node | None:
+    return _operand(origin, origin.evidence[-1 if origin.node.op.partition(".")[0] in ops.DIVISIONS else 0])
 
 
 def _operand(origin: Origin, item: Evidence) -> Node | None:
@@ -125,6 +143,27 @@ def _factors(node: Node, levels: int) -> Iterator[Node]:
     if levels and node.op in ops.PRODUCTS | ops.CONTRACTIONS | {"divide"}:
         for factor in _variables(node)[: 1 if node.op == "divide" else 8]:
             yield from _factors(factor, levels - 1)
+    elif node.op == "place":
+        # As SciPy's distributions put their densities among zeros.
+        yield from (each for values in _variables(node)[-1:] for each in _factors(values, levels))
+
+
+def _division_by_overflow(zero: Node) -> tuple[Node, Origin] | None:
+    for node in _factors(zero, 4):
+        divisors = _variables(node)[-1:] if node.op in ops.DIVISIONS else []
+        for origin in (origin for divisor in divisors for origin in divisor.origins):
+            overflowed = origin.kind == "inf" and origin.source == "computed"
+            if overflowed and not any("all_zero" in item.traits for item in origin.evidence):
+                return node, origin
+    return None
+
+
+def _absorbed_overflow(zero: Node) -> Background | None:
+    if (found := _division_by_overflow(zero)) is None:
+        return None
+    division, made = found[0], found[1].node
+    overflow = f"{made.op}{at(made)} overflowed {made.dtype}"
+    return "absorbed_overflow", f"The zero probably comes from an Inf in {division.op}{at(division)}: {overflow}."
 
 
 def _underflow(zero: Node) -> Background | None:

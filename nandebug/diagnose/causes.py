@@ -69,6 +69,9 @@ def _brought_in(origin: Origin) -> Cause:
     if origin.source == "library" and site and site.library and site.library.function.strip("_") in ops.VARIANCES:
         message = f"{callee} was given so few values that no degree of freedom is left to divide by."
         return Cause("too_few_samples", f"{callee} of too few values", message)
+    if origin.source == "library" and site and site.library and site.library.file.startswith("torch/optim/"):
+        message = f"the optimizer was given {what} as a Python number, such as its learning rate."
+        return Cause("unseen_code", f"a setting of the optimizer is {what}", message, fix="optimizer_setting")
     if origin.source == "library":
         message = f"{callee} returned {what}. No recorded op computed it, so the cause is unknown."
         return Cause("unseen_code", f"{callee} returned {what}", message)
@@ -227,12 +230,19 @@ def _overflow(origin: Origin) -> Cause | None:
     limit = f"exp({numbers.log_of_largest(dtype):.4g})" if op in ("exp", "expm1") else numbers.largest(dtype)
     message = f"{expression(origin)}. {dtype.name} holds up to {limit}.{_wider_type(origin)}"
     in_logs = {"exp": "overflow_in_exp", "det": "overflow_in_det", "gamma": "overflow_in_gamma"}
-    fix = (
-        "divergence"
-        if _grew(origin) and op != "exp"
-        else in_logs.get(op, "overflow_in_product" if "prod" in op else None)
-    )
+    fix = in_logs.get(op, "overflow_in_product" if "prod" in op else None)
+    if _grew(origin) and op != "exp":
+        fix = "divergence"
+    elif fix is None and _in_training(origin) and numbers.log_of_largest(dtype) > 80:
+        fix = "overflow_in_training"
     return Cause("overflow", f"{op} overflowed {dtype.name}", message, fix=fix)
+
+
+def _in_training(origin: Origin) -> bool:
+    site = origin.node.site
+    if site is None or site.framework not in ("torch", "jax"):
+        return False
+    return site.phase != "forward" or site.module is not None or origin.node.op.endswith("_loss")
 
 
 def _grew(origin: Origin) -> bool:

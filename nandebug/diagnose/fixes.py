@@ -14,6 +14,8 @@ FIXES = {
     "overflow_in_product": f"sum logarithms in place of multiplying. {_SAME}",
     "divergence": "the values grew on every pass, so a wider type would only delay this: lower the step size, or "
     f"normalise the state on each pass. {_CHANGES}.",
+    "overflow_in_training": "values this large in a model mostly mean that training has diverged: lower the learning "
+    f"rate, clip the gradients, and check the scale of this batch. {_CHANGES}.",
     "narrowing_cast": f"keep the wider type, or scale the values into range before the cast. {_SAME}",
     "divide_by_zero": "decide what a zero divisor should give: np.divide(a, b, out=np.zeros_like(a), where=b != 0). "
     f"{_CHANGES} only where the divisor is 0.",
@@ -68,6 +70,8 @@ FIXES = {
     f"factor in place of the decomposition. {_CHANGES} slightly.",
     "optimizer_eps_underflow": "keep the weights in float32 and use autocast, which keeps the maths. Otherwise raise "
     "eps to 1e-4, which changes the maths for small gradients.",
+    "optimizer_setting": "look at optimizer.param_groups, and at the schedule that sets them, which may have run past "
+    f"its end. {_CHANGES} only from that step on.",
     "optimizer_rounding": "the optimizer's estimate of a variance fell below 0 by rounding: turn off centered=True, "
     f"or keep its state in a wider type. {_CHANGES} slightly.",
     "clipped_inf_gradient": "mend the Inf, or skip the step when the norm that clip_grad_norm_ returns is not finite. "
@@ -96,6 +100,9 @@ FIXES = {
     # For what lies one step further back.
     "underflow": "stay in log space: use log_softmax, logsumexp or slogdet, sum logarithms in place of multiplying, or "
     f"rescale on each pass. {_SAME}",
+    "absorbed_overflow": f"mend the overflow, by computing that part in a wider type, and the zero goes too. {_SAME}",
+    "skipped_too_late": "leave out or replace these elements before the arithmetic and not after it, as in "
+    f"(prediction[ok] - target[ok]) ** 2. {_SAME}",
     "saturation": "work from the value before the sigmoid: log(p) is -np.logaddexp(0, -z), and log(1 - p) is "
     f"-np.logaddexp(0, z). {_SAME}",
     "cancellation": f"clamp the rounding error with np.maximum(x, 0), or subtract before squaring. {_SAME}",

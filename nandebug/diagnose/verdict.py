@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from nandebug.diagnose.background import overflow_behind
 from nandebug.graph import Graph, Node, Origin, Result
 
 Verdict = Literal["clean", "spoiled", "unchecked"]
@@ -76,6 +77,8 @@ def diagnose(
 
     blamed = {origin.key for finding in found for origin in finding.chain}
     blamed_lines = {line_of(origin) for finding in findings.values() for origin in finding.chain}
+    behind = (overflow_behind(origin) for finding in found for origin in finding.chain)
+    blamed_lines |= {line_of(overflow) for overflow in behind if overflow}
     shown = [origin for origin in origins if origin.key in blamed or _worth_listing(origin)]
     harmless: dict[object, Origin] = {}
     for origin in shown:

@@ -31,7 +31,7 @@ Save = str | os.PathLike[str] | None
 _NOT_TAKEN = "The optimizer's step was not taken."
 _ON_PURPOSE = "returns or keeps a harmless NaN or Inf"
 _STUCK = "its gradient scaler's scale is below 1"
-_LATE = "The step was replayed with the weights as its optimizer had already left them."
+_LATE = "An earlier update in this call was made, so the replay ran with the weights as that update left them."
 _OVERWRITTEN = "the optimizer has overwritten the weights that it started from"
 # What a NaN may make a library raise.
 _MAY_BE_ABOUT_NUMBERS = (ValueError, RuntimeError, AssertionError, ArithmeticError)

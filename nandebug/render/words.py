@@ -41,7 +41,8 @@ def help_for(finding: Finding) -> str:
 def headline(finding: Finding) -> str:
     last, result = finding.chain[-1], finding.result
     summaries = list(dict.fromkeys(explain(origin).summary for origin in reversed(finding.chain)))
-    if finding.nan and finding.inf and finding.inf.source == "constant":
+    said_twice = [explain(origin).slug for origin in finding.chain] == ["singular_derivative", "unselected_branch"]
+    if said_twice or (finding.nan and finding.inf and finding.inf.source == "constant"):
         del summaries[1:]
     what = word(last)
     if result is None:

@@ -210,7 +210,9 @@ class Arguments:
         if all(numeric) and (numeric or self._call.op.name not in ops.MOVES):
             return "computed"
         source = written_by(self._call.place)
-        return "input" if self._call.op.name in ops.MOVES and source == "library" else source
+        # A library converts the user's lists and the like, but a typed memoryview is its own compiled code's work.
+        compiled = any(type(arg).__name__ == "_memoryviewslice" for arg in self._call.args)
+        return "input" if self._call.op.name in ops.MOVES and source == "library" and not compiled else source
 
 
 def _holds_arrays(sequence: Sequence[Any]) -> bool:

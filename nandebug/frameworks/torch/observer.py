@@ -119,7 +119,8 @@ class TorchObserver:
 
     def _scalar_behind(self, number: Any, place: Place) -> Held | None:
         """torch hands us a new Python number in place of the NumPy scalar, or the `item()`, that it was given."""
-        if cmath.isfinite(number) or place.writes_non_finite or not place.direct:
+        # A library's Inf is its own mask or bound. Its NaN was given to it, as a learning rate may be.
+        if cmath.isfinite(number) or place.writes_non_finite or not (place.direct or cmath.isnan(number)):
             return None
         scalars = self.host.memory.scalars
         named = [scalars.get(id(value)) for _, value in self.host.inputs.variables()]

@@ -26,6 +26,7 @@ from nandebug.recording.scan import INF, kinds_of
 
 # `isfinite` reaches us as `abs`, `ne` and more, none of which the user asked for.
 _TESTS = ops.TESTS | {"isclose", "allclose"}
+_SKIPS = ops.SKIPS_NAN | {"getitem", "masked_select", "nan_to_num"}
 
 
 class Tracing:
@@ -36,6 +37,7 @@ class Tracing:
         self.meeting: torch.Tensor | None = None  # a new input, while the frames that may explain it still run
         self.gradients: dict[int, Mark] = {}  # bad, and not yet read
         self.collectives = 0
+        self.in_loss: set[Origin] = set()  # of the latest backward pass
 
     def trace(self, step: Step, checks: list[float | None]) -> None:
         bad = False
@@ -137,8 +139,12 @@ class Tracing:
         for origin in made:
             origin.expected |= origin.inf is not None and origin.inf.expected
         tracer.note_unselected(node)
-        if output.name in ("running_mean", "running_var"):
-            for origin in node.origins:
+        for origin in node.origins:
+            selector, site = origin.dropped_by or ("", None)
+            skipped = selector in _SKIPS and site and site.phase == "forward" and origin not in self.in_loss
+            if skipped and node.site and node.site.phase == "backward":
+                origin.marks |= {"skipped_too_late"}
+            if output.name in ("running_mean", "running_var"):
                 origin.marks |= {"poisoned_statistics"}
 
     def _store(self, step: Step, output: Output, taint: Taint | None) -> None:

@@ -49,10 +49,12 @@ class Training:
 
     def before_backward(self, losses: list[Any], place: Place) -> None:
         self._observer.sites.backward_call = place
+        in_loss = self._observer.tracing.in_loss = set()
         for loss in losses:
             ref = self._observer.look_at(loss, place) if isinstance(loss, torch.Tensor) else None
             if ref is not None:
                 self._observer.host.inputs.name_by_variable(loss, ref.node)
+                in_loss.update(ref.node.origins)
                 # A scaler's own product may overflow, which is what it is there to find out.
                 for origin in ref.node.origins:
                     library = origin.node.site and origin.node.site.library
@@ -78,9 +80,11 @@ class Training:
             list(self._bad(self._gradients(root.parameters()), place))
         for frame in islice(user_frames(self._observer.host.inputs.frame), 1):
             with Variables(frame) as variables:
-                leaves = {
-                    name: each for name, each in variables.locals.items() if type(each) in _LEAVES and each.is_leaf
-                }
+                named = [*frame.f_globals.items(), *variables.locals.items()]
+            path_of = self._observer.sites.path_of
+            leaves = {
+                name: each for name, each in named if type(each) in _LEAVES and each.is_leaf and not path_of(each)
+            }
             list(self._bad(((leaf.grad, f"{name}.grad") for name, leaf in leaves.items()), place))
 
     def _gradients(self, parameters: Iterable[torch.Tensor]) -> Iterator[tuple[Any, str | None]]:
