@@ -145,6 +145,13 @@ def test_bfloat16_runs_though_the_cpu_has_no_kernels_for_it(check):
     assert (ran.origin["cause"], ran.graph["y"].dtype.name) == ("log_of_negative", "bfloat16")
 
 
+def test_an_op_that_onnxruntime_lacks_for_a_type_still_runs(check):
+    ran = check("(double[2] x) => (double[2] y) { y = Acosh(x) }", x=np.array([1.0, 0.5]))
+    with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
+        on_onnxruntime(x=np.ones(2))
+    assert (ran.origin["cause"], ran.origin["index"]) == ("outside_domain", [1])
+
+
 def test_a_nan_that_only_the_optimiser_makes_is_not_called_clean(check):
     text = "(float[1, 1] x) => (float[1, 1] y) { small = Mul(x, scale) y = MatMul(small, x) }"
     ran = check(model_of(text, scale=np.float32(1e-25)), x=floats([1e25]))
