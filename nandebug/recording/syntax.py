@@ -191,7 +191,7 @@ def unpacked_names(file: str, line: int, start: int | None, end: int | None) -> 
 def names_unpacked_to(file: str, line: int, start: int | None, end: int | None) -> tuple[str, ...]:
     """For the targets in these columns: `a` and `b` in `a, b = pair`. Those after a star are left out."""
     where = line, start, end
-    for part in (part for statement in statements_around(file, line)[-1:] for part in own_parts(statement)):
+    for part in (part for statement in statements_around(file, line) for part in own_parts(statement)):
         if isinstance(part, ast.Tuple | ast.List) and (part.lineno, part.col_offset, part.end_col_offset) == where:
             plain = takewhile(lambda target: not isinstance(target, ast.Starred), part.elts)
             return tuple(dotted(target) or "" for target in plain)
