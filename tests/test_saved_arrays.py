@@ -129,6 +129,18 @@ def test_a_nested_checkpoint(listed, as_zip):
     }
 
 
+def test_numpy_values_in_a_checkpoint(listed, check):
+    array = spoiled()
+    healthy = {"rng": np.random.get_state(), "best": np.float64(np.inf), "none": np.ones(0), "words": np.array(["a"])}
+    torch.save(healthy, "healthy.pt")
+    assert check("healthy.pt")[0] == 0
+    arrays = {"plain": array, "turned": np.asfortranarray(array), "swapped": array.astype(">f8")}
+    torch.save(arrays | {"by_epoch": {np.int64(3): np.float32(np.nan)}}, "m.pt")
+    assert listed("m.pt") == dict.fromkeys(arrays, truth(array)) | {"by_epoch.3": (1, 0, [], None)}
+    torch.save({"w": torch.ones(1), "objects": np.array([np.nan], object)}, "objects.pt")
+    assert check("objects.pt")[0] == 3
+
+
 def test_a_checkpoint_too_large_to_map_is_read_a_tensor_at_a_time(listed, check, monkeypatch):
     def refuse(*_):
         raise RuntimeError("unable to mmap 27917295581 bytes from file <m.pt>: Cannot allocate memory (12)")
@@ -177,9 +189,10 @@ class Planted:
 
 def test_nothing_is_unpickled(check, tmp_path):
     torch.save({"w": torch.ones(1), "x": Planted()}, "m.pt")
+    torch.save(np.array([Planted()]), "o.pt")
     np.save("o.npy", np.array([Planted()]))
     np.savez("o.npz", w=np.ones(1), o=np.array([Planted()]))
-    assert [check(name)[0] for name in ("m.pt", "o.npy", "o.npz", ".")] == [2, 2, 3, 3]
+    assert [check(name)[0] for name in ("m.pt", "o.pt", "o.npy", "o.npz", ".")] == [2, 2, 2, 3, 3]
     assert not (tmp_path / "ran.txt").exists()
 
 
@@ -229,6 +242,7 @@ SAVERS = {
     "sparse.npz": lambda name: scipy.sparse.save_npz(name, scipy.sparse.csr_array(spoiled()), compressed=False),
     "x.safetensors": lambda name: safetensors.torch.save_file({"x": torch.from_numpy(spoiled())}, name),
     "x.pt": lambda name: torch.save({"x": torch.from_numpy(spoiled())}, name),
+    "numpy.pt": lambda name: torch.save({"x": spoiled()[:2], "y": np.float32(np.nan)}, name),
 }
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from nandebug.errors import ArrayFileError, UnreadableError
+from nandebug.frameworks.stored.pickled import STAND_INS, PickledArray
 from nandebug.frameworks.stored.tally import PIECE_BYTES, Found, Tally
 from nandebug.frameworks.torch.tensors import dense_part, number_type, to_array
 from nandebug.graph.values import Array
@@ -39,6 +40,9 @@ def read(path: Path) -> Iterator[Found]:
             stack.append((keys, vars(value)))
         elif id(value) in seen:
             continue
+        elif isinstance(value, PickledArray):
+            if seen.setdefault(id(value), value).may_hold_numbers:
+                yield _array(name, value.numbers)
         elif isinstance(value, torch.Tensor) and not value.is_nested:
             yield _tensor(name, _from_file(seen.setdefault(id(value), value), path))
         elif isinstance(value, list | tuple) and {type(item) for item in value} == {float}:
@@ -53,6 +57,8 @@ def read(path: Path) -> Iterator[Found]:
 
 
 def _label(key: object) -> str:
+    if isinstance(key, PickledArray) and key.numbers is not None and key.numbers.ndim == 0:
+        key = key.numbers.item()
     return str(key) if isinstance(key, str | int | float) else f"<{type(key).__name__}>"
 
 
@@ -62,7 +68,7 @@ def _load(path: Path) -> Any:
         with (
             warnings.catch_warnings(action="ignore"),
             torch.sparse.check_sparse_tensor_invariants(),  # type: ignore[no-untyped-call]
-            torch.serialization.safe_globals([Namespace]),  # it only holds attributes
+            torch.serialization.safe_globals([Namespace, *STAND_INS]),  # these only hold attributes
         ):
             try:
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
@@ -119,6 +125,16 @@ def _numbers(name: str, value: Any) -> Tally:
     tally = Tally(name, array.shape, array.dtype)
     # A scheduler's `best`, or a limit that is switched off, is Inf on purpose.
     tally.inf_source = "constant"
+    tally.add(array)
+    return tally
+
+
+def _array(name: str, array: Array | None) -> Found:
+    if array is None:
+        return f"`{name}` is a NumPy array of objects or records"
+    if array.ndim == 0:
+        return _numbers(name, array)
+    tally = Tally(name, array.shape, array.dtype)
     tally.add(array)
     return tally
 
