@@ -92,6 +92,7 @@ def test_more_faults_in_torch(fault, cause, tmp_path):
         ("w, y = T(1, 2), torch.tensor([0, torch.nan]); ((w - y) ** 2)[:1].sum().backward()", "skipped_too_late"),
         ("w, y = T(1, 2), torch.tensor([0, torch.nan]); y[:1].sum(); ((w - y) ** 2).sum().backward()", None),
         ("z = 1 / (1 / A(0)); print(z / z)", None),
+        ("z = A(0, 1e200) ** 2 / 2; print((z / z)[0])", None),
     ],
 )
 def test_root_causes_further_back(fault, root, tmp_path):

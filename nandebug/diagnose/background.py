@@ -150,7 +150,7 @@ def _factors(node: Node, levels: int) -> Iterator[Node]:
 
 def _division_by_overflow(zero: Node) -> tuple[Node, Origin] | None:
     for node in _factors(zero, 4):
-        divisors = _variables(node)[-1:] if node.op in ops.DIVISIONS else []
+        divisors = node.operands[-1:] if node.op in ops.DIVISIONS and not node.cut else ()
         for origin in (origin for divisor in divisors for origin in divisor.origins):
             overflowed = origin.kind == "inf" and origin.source == "computed"
             if overflowed and not any("all_zero" in item.traits for item in origin.evidence):
